@@ -1,0 +1,1 @@
+"""Sources, order, collation and prefetch."""

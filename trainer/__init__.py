@@ -1,0 +1,1 @@
+"""Splitting, dispatch, replicas and the update."""

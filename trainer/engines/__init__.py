@@ -1,0 +1,1 @@
+"""Engines turn a batch into gradient sums, one file for each strategy."""

@@ -1,0 +1,1 @@
+"""Recording a step once and replaying it."""
