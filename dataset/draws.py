@@ -1,0 +1,97 @@
+"""Gives a fetch its own random generator, so that it never disturbs the draws of the model that trains meanwhile.
+
+torch's CPU generator is one object for the whole process. Here each operator that draws gets one more kernel, under a
+dispatch key that only fetching threads switch on, and that kernel passes the thread's generator. Every other operator
+falls through in C++, so code that never draws pays nothing, where a `TorchFunctionMode` would tax each call.
+"""
+
+import hashlib
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+
+_KEY_NAME = "CustomRNGKeyId"
+_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
+_KEYS = torch._C.DispatchKeySet(_KEY)
+
+
+class _ThreadState(threading.local):
+    draws: "OwnDraws | None" = None
+
+
+_thread = _ThreadState()
+_libraries: list[torch.library.Library] = []  # The kernels last as long as these do.
+_installing = threading.Lock()
+
+
+def derive_seed(*keys: object) -> int:
+    """A 63-bit seed that depends on `keys` alone."""
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "little") >> 1
+
+
+class OwnDraws:
+    """A context in which what this thread would draw from torch's CPU generator comes from `generator`.
+
+    It can be entered again, by one thread at a time, and the draws go on from where they were.
+    """
+
+    def __init__(self, seed: int) -> None:
+        install_kernels()
+        self.generator = torch.Generator().manual_seed(seed)
+        self.drew = False
+
+    def __enter__(self) -> "OwnDraws":
+        self._outer, _thread.draws = _thread.draws, self
+        torch._C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _thread.draws = self._outer
+        torch._C._dispatch_tls_set_dispatch_key_included(_KEY, self._outer is not None)
+
+
+class _ThreadGenerator:
+    """What `torch.manual_seed` and `torch.set_rng_state` act on: the generator that this thread draws from.
+
+    Data sets use them to give an image and its mask the same random crop.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_thread.draws.generator if _thread.draws else torch.default_generator, name)
+
+
+def install_kernels() -> None:
+    """Registers the kernels, once. Call it before other threads run operators for the same caller."""
+    with _installing:
+        if _libraries:
+            return
+        others, drawing = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        for operator in _drawing_operators():
+            drawing.impl(operator, partial(_draw, operator), _KEY_NAME)
+        torch.random.default_generator = _ThreadGenerator()  # type: ignore[assignment]
+        _libraries.extend([others, drawing])
+
+
+def _drawing_operators() -> list[Any]:
+    """The CPU kernels that take a generator. `torch.rand`, dropout and the rest are made of these."""
+    operators = []
+    for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        if full_name.startswith("aten::"):
+            name, _, overload = full_name.partition(".")
+            if "Generator? generator" in str(torch._C._get_schema(name, overload)):
+                operators.append(getattr(getattr(torch.ops.aten, name.removeprefix("aten::")), overload or "default"))
+    return operators
+
+
+def _draw(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    draws = _thread.draws
+    on_cpu = all(value.is_cpu for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+    given = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
+    if draws is not None and on_cpu and not given:
+        kwargs["generator"] = draws.generator
+        draws.drew = True
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        return operator(*args, **kwargs)
