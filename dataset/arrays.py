@@ -1,13 +1,17 @@
 """A source made of arrays that have the same rows."""
 
+import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from abreast.dataset.checks import Rows
+from abreast.dataset.checks import Rows, whole_number
 from abreast.dataset.columns import Column, NumpyColumn, TensorColumn, from_pandas
+from abreast.dataset.sparse import sparse_column
+from abreast.dataset.stored import StoredColumn
 
 
 def as_column(array: Any) -> Column:
@@ -21,7 +25,60 @@ def as_column(array: Any) -> Column:
         return NumpyColumn(array)
     if hasattr(array, "iloc"):
         return NumpyColumn(from_pandas(array))
-    raise TypeError(f"Arrays cannot read a {type(array).__name__}.")
+    if (column := sparse_column(array, dense=True)) is not None:
+        return column
+    if hasattr(array, "chunks") and type(array).__module__.partition(".")[0] in ("zarr", "h5py"):
+        return StoredColumn(array)
+    if isinstance(array, list) and all(isinstance(item, str) for item in array):
+        return NumpyColumn(np.array(array, dtype=object))
+    raise TypeError(
+        f"Arrays cannot read a {type(array).__name__}. Convert it with torch.as_tensor or numpy.asarray, or wrap a "
+        "list of arrays in Concatenated. A list of rows is a source as it is, without Arrays."
+    )
+
+
+class Concatenated(Column):
+    """For `Arrays`: arrays of one type and row shape, such as one from each of many files, read as one.
+
+    A part may be a function that opens the array. It is called once to count the rows and again when they are needed,
+    and only the `max_open` parts read last are kept open.
+    """
+
+    in_memory = False
+
+    def __init__(self, parts: Iterable[Any], *, max_open: int = 64) -> None:
+        parts = [part if callable(part) else as_column(part) for part in parts]
+        if not parts:
+            raise ValueError("Concatenated has no parts: pass at least one array.")
+        self._open = functools.lru_cache(whole_number("max_open", max_open))(
+            lambda number: as_column(parts[number]()) if callable(parts[number]) else parts[number]
+        )
+        first = self._open(0)
+        lengths = []
+        for number in range(len(parts)):
+            part = self._open(number)
+            if (part.shape[1:], part.dtype) != (first.shape[1:], first.dtype):
+                raise ValueError(
+                    f"Part {number} of Concatenated has rows of {part.dtype} {part.shape[1:]}, and part 0 of "
+                    f"{first.dtype} {first.shape[1:]}: convert them to one type and shape."
+                )
+            lengths.append(len(part))
+        self.edges = np.cumsum([0, *lengths])
+        self.shape, self.dtype, self.row_bytes = (sum(lengths), *first.shape[1:]), first.dtype, first.row_bytes
+
+    def load(self, rows: Rows) -> Column:
+        if not len(rows):
+            return self._open(0).load(rows)
+        owners = np.searchsorted(self.edges, rows, "right") - 1
+        if (np.diff(owners) < 0).any():
+            order = np.argsort(owners, kind="stable")
+            return self.load(rows[order]).load(np.argsort(order))
+        numbers, firsts = np.unique(owners, return_index=True)
+        first, *others = (
+            self._open(number).load(part - self.edges[number])
+            for number, part in zip(numbers.tolist(), np.split(rows, firsts[1:]))
+        )
+        return first.followed_by(others) if others else first
 
 
 class Arrays:
@@ -45,6 +102,8 @@ class Arrays:
             raise ValueError(f"The arrays have unequal lengths, {shown}: each needs one entry for each row.")
         self.in_memory = all(column.in_memory for column in self.columns)
         self.row_bytes = sum(column.row_bytes for column in self.columns)
+        edges = [column.edges for column in self.columns if isinstance(column, Concatenated)]
+        self.file_edges = np.unique(np.concatenate([[0, len(self)], *edges]))
 
     def __len__(self) -> int:
         return len(self.columns[0])

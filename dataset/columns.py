@@ -15,6 +15,7 @@ class Column(ABC):
     """Rows that any number of threads may read at once."""
 
     shape: tuple[int, ...]
+    dtype: object  # Columns can be joined if theirs are equal.
     row_bytes: int  # In a batch.
     in_memory: bool
 
@@ -41,7 +42,7 @@ class Column(ABC):
 class TensorColumn(Column):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-        self.shape = tuple(tensor.shape)
+        self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
         self.row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
         self.in_memory = True
         # `index_select` is the faster by far on small rows, but lacks kernels for these types.
@@ -73,7 +74,7 @@ class NumpyColumn(Column):
         if np.ma.is_masked(array):
             raise TypeError("A tensor cannot hold a masked array's mask: pass array.filled(value).")
         self.array = np.asarray(array)
-        self.shape = array.shape
+        self.shape, self.dtype = array.shape, "object" if array.dtype.kind in "OUST" else array.dtype.name
         self.row_bytes = math.prod(array.shape[1:]) * array.itemsize
         owner: Any = array
         while isinstance(owner, np.ndarray):
@@ -101,7 +102,11 @@ class NumpyColumn(Column):
 def _as_batch(array: np.ndarray) -> Any:
     if array.dtype.kind in "OUST":
         return array.tolist()
-    return torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
+    return torch.from_numpy(native_order(array))
+
+
+def native_order(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def from_pandas(table: Any) -> np.ndarray:

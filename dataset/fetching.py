@@ -1,15 +1,23 @@
 """Chooses where one pass's batches are read: on the calling thread, on the pool, or in processes."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
+from abreast.config.cores import CoreLimit
+from abreast.dataset.arrays import Arrays
 from abreast.dataset.checks import Rows
 from abreast.dataset.draws import install_kernels
 from abreast.dataset.prefetch import Batches, run_ahead
 from abreast.dataset.processes import fetch_in_processes
-from abreast.dataset.reading import Reader, turn_to_read
+from abreast.dataset.reading import Reader, read_together, turn_to_read
+
+WINDOWS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -23,19 +31,48 @@ class Fetcher:
     processes: int
     batch_rows: int
 
+    @property
+    def reads_windows(self) -> bool:
+        return type(self.reader.source) is Arrays and not self.reader.source.in_memory and not self.processes
+
     def batches(self, batches: Iterable[Rows], start: int) -> Batches:
         """Reads each of `batches`, the first of which has the number `start`."""
-        reader = self.reader
-        requests = ((rows, self.seed_of(number)) for number, rows in enumerate(batches, start))
         if self.processes:
-            return fetch_in_processes(reader, requests, self.processes, self._ahead(2 * self.processes))
-        if reader.is_trivial(self.batch_rows):
-            return (reader.gather(rows) for rows in batches)
+            requests = ((rows, self.seed_of(number)) for number, rows in enumerate(batches, start))
+            return fetch_in_processes(self.reader, requests, self.processes, self._ahead(2 * self.processes))
+        if self.reader.is_trivial(self.batch_rows):
+            return (self.reader.gather(rows) for rows in batches)
+        return self._on_pool(((self.reader, rows) for rows in batches), start, self.lanes)
+
+    def windows(self, windows: Iterable[list[Rows]], start: int, stop: int) -> Batches:
+        """Reads each window's rows in one go, and makes batches `start` to `stop` from the copy."""
+        ahead = min(WINDOWS_AHEAD, self._ahead(WINDOWS_AHEAD))
+        lanes = min(WINDOWS_AHEAD, self.lanes)
+        jobs = (partial(self._load, window) for window in windows)
+        with closing(run_ahead(jobs, self.executor, ahead=ahead, lanes=lanes)) as loaded:
+            requests = itertools.islice(itertools.chain.from_iterable(loaded), max(0, stop - start))
+            if self.reader.only_gathers and self.lanes <= WINDOWS_AHEAD:  # No worker is left for the gathers.
+                yield from itertools.starmap(Reader.gather, requests)
+            else:
+                yield from self._on_pool(requests, start, max(1, self.lanes - lanes))
+
+    def _load(self, window: list[Rows]) -> list[tuple[Reader, Rows]]:
+        """For each batch, a reader of the window's copy and the batch's places in it."""
+        rows = np.concatenate(window)
+        order = np.argsort(rows)
+        places = np.empty_like(order)
+        places[order] = np.arange(len(rows))
+        with CoreLimit(1):
+            reader = replace(self.reader, source=read_together(self.reader.source.load, rows[order]))
+        return [
+            (reader, batch) for batch in np.split(places, np.cumsum([len(batch) for batch in window[:-1]], dtype=int))
+        ]
+
+    def _on_pool(self, requests: Iterable[tuple[Reader, Rows]], start: int, lanes: int) -> Batches:
         install_kernels()
-        turn = None if self.thread_safe or reader.thread_safe else turn_to_read(reader.source)
-        jobs = (partial(reader.fetch, rows, seed) for rows, seed in requests)
-        ahead = self._ahead(2 if turn else self.lanes + 2)
-        return run_ahead(jobs, self.executor, ahead=ahead, lanes=self.lanes, turn=turn)
+        turn = None if self.thread_safe or self.reader.thread_safe else turn_to_read(self.reader.source)
+        jobs = (partial(reader.fetch, rows, self.seed_of(n)) for n, (reader, rows) in enumerate(requests, start))
+        return run_ahead(jobs, self.executor, ahead=self._ahead(2 if turn else lanes + 2), lanes=lanes, turn=turn)
 
     def _ahead(self, default: int) -> int:
         return default if self.prefetch is None else self.prefetch

@@ -41,6 +41,9 @@ class Order(ABC):
     def batches(self, epoch: Epoch) -> Iterator[Rows]:
         """The source's row numbers for each batch from `epoch.start` on, over all ranks."""
 
+    def check(self, source: Any) -> None:  # noqa: B027
+        """Raises if this order cannot serve `source`."""
+
     def __repr__(self) -> str:
         """Names all that decides the order, since a saved position is checked against it."""
         return f"{type(self).__name__}()"
@@ -69,7 +72,7 @@ class Sampled:
                 "LengthBuckets(lengths), a torch BatchSampler, or a list of lists of row numbers."
             )
         self.batch_sampler = batch_sampler
-        self._samplers = [batch_sampler, getattr(batch_sampler, "sampler", None)]
+        self._samplers: list[Any] = [batch_sampler, getattr(batch_sampler, "sampler", None)]
         self._generators = [
             each.generator for each in self._samplers if isinstance(getattr(each, "generator", None), torch.Generator)
         ]

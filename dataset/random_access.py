@@ -16,6 +16,7 @@ import torch
 
 from abreast.config.executors import check_executor
 from abreast.dataset.checks import Rows, row_numbers, whole_number
+from abreast.dataset.chunk_shuffle import ChunkShuffle
 from abreast.dataset.draws import derive_seed
 from abreast.dataset.fetching import Fetcher
 from abreast.dataset.orders import Epoch, Order, Sampled, Sequential, Shuffled
@@ -73,6 +74,8 @@ class RandomAccessDataset:
         if not self._rows:
             raise ValueError(f"The {'source' if indices is None else 'list of indices'} is empty: it needs a row.")
         self._order = _choose_order(batch_sampler, shuffle, drop_last, batch_size, batch_size_per_device)
+        if isinstance(self._order, Order):
+            self._order.check(source)
         self._per_device = batch_size_per_device is not None
         self._size = int(batch_size or batch_size_per_device or 0)
         for name, function in {"collate_fn": collate_fn, "transform": transform, "ranks": ranks}.items():
@@ -87,7 +90,7 @@ class RandomAccessDataset:
         self.seed = int(torch.randint(1 << 62, ())) if seed is None else whole_number("seed", seed, least=0)
         self._seed_is_shared = seed is not None
         self._devices = 1
-        self._move_to(Position())
+        self._position, self._begun = Position(), False
 
     @property
     def epoch(self) -> int:
@@ -250,6 +253,9 @@ class RandomAccessDataset:
                 f"An epoch has no batch: all {epoch.rows} rows are dropped from a batch of {epoch.batch_size}. "
                 "Lower the batch size, or leave out drop_last and uneven='drop'."
             )
+        if isinstance(self._order, ChunkShuffle) and fetcher.reads_windows:
+            windows = (list(map(share.of, window)) for window in self._order.windows(epoch))
+            return fetcher.windows(windows, epoch.start, count)
         remaining = itertools.islice(self._order.batches(epoch), max(count - epoch.start, 0))
         return fetcher.batches(map(share.of, remaining), epoch.start)
 

@@ -58,17 +58,16 @@ class Reader:
         return collator_is_safe and (offers(self.source, "thread_safe") or type(self.source) in (list, tuple, range))
 
     @property
-    def reads_arrays(self) -> bool:
-        return type(self.source) is Arrays and self.collate_fn is None
+    def only_gathers(self) -> bool:
+        """Whether a batch is a copy of rows from arrays, which runs none of the user's code."""
+        return type(self.source) is Arrays and not (self.collate_fn or self.transform or self.devices)
 
     def is_trivial(self, rows: int) -> bool:
-        """Whether a batch is a small copy in memory, which runs none of the user's code and is not worth a thread."""
-        if not self.reads_arrays or self.transform or self.devices or not self.source.in_memory:
-            return False
-        return rows * self.source.row_bytes <= SMALL_BATCH_BYTES
+        """Whether a batch is a small copy in memory, which is not worth a thread."""
+        return self.only_gathers and self.source.in_memory and rows * self.source.row_bytes <= SMALL_BATCH_BYTES
 
     def gather(self, rows: Rows) -> Any:
-        """`fetch`, for a trivial batch."""
+        """`fetch`, where it `only_gathers`."""
         if not len(rows):
             return Shards(rows=[])
         batch = self.source.read_batch(rows)
