@@ -1,0 +1,106 @@
+"""Runs passes side by side, one for each device, with the result that they would have one after another."""
+
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.loss import _Loss
+
+from abreast.config.cores import CoreLimit
+from abreast.dataset.draws import OwnDraws
+from abreast.trainer.dispatch import Dispatcher, Turns
+from abreast.trainer.passes import Pass, cores_for_each
+from abreast.trainer.replicas.mirror import has_user_hooks
+from abreast.trainer.watch import Watch
+
+T = TypeVar("T")
+EndOfForward = Callable[[Callable[[], bool]], None]  # Takes a test of whether backward reenters forward code.
+Job = Callable[[int, EndOfForward], T]
+
+
+class Waves:
+    """Gives each pass its thread, its cores or its stream, and its own draws from the CPU's generator.
+
+    The first pass draws from torch's generator. The others have generators that are seeded from its state, so a
+    seed, or a saved state, settles them all.
+    """
+
+    def __init__(self, devices: int, executor: ThreadPoolExecutor | None) -> None:
+        self._dispatcher = Dispatcher(executor) if executor and devices > 1 else None
+        self._draws = [OwnDraws(0) for _ in range(devices - 1)]
+
+    def run(self, passes: Sequence[Pass], job: Job[T], threaded: bool, in_turns: bool) -> list[T]:
+        """Calls `job(index, end_of_forward)` for each pass, and waits for all.
+
+        With `in_turns`, a job begins only when the one before it has ended its forward pass.
+        """
+        results: list[Any] = [None] * len(passes)
+        contexts = self._contexts(passes)
+        dispatcher = self._dispatcher if threaded and len(passes) > 1 else None
+        turns = Turns(len(passes)) if dispatcher and in_turns else None
+
+        def end_of_forward(index: int, reenters: Callable[[], bool]) -> None:
+            if turns and index < len(passes) - 1 and not reenters():
+                turns.end(index)
+
+        def run_one(index: int) -> None:
+            try:
+                if turns is None or turns.begin(index):
+                    with ExitStack() as stack:
+                        for context in contexts[index]:
+                            stack.enter_context(context)
+                        results[index] = job(index, functools.partial(end_of_forward, index))
+            except Exception as error:
+                error.add_note(f"Raised in shard {index} of {len(passes)}, on {passes[index].replica.slot}.")
+                raise
+            finally:
+                if turns:
+                    turns.end(index)
+
+        jobs = [functools.partial(run_one, index) for index in range(len(passes))]
+        if dispatcher:
+            dispatcher.run(jobs, turns.stop if turns else lambda: None)
+        else:
+            for one in jobs:
+                one()
+        if any(draws.drew for draws in self._draws[: len(passes) - 1]):
+            torch.rand(())  # Or they would draw the same again, if the first pass drew nothing.
+        return results
+
+    def _contexts(self, passes: Sequence[Pass]) -> list[list[Any]]:
+        contexts: list[list[Any]] = []
+        for device in (run.replica.device for run in passes):
+            if device.type == "cuda":
+                contexts.append([torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device))])
+            else:
+                contexts.append([CoreLimit(cores_for_each(passes))] if len(passes) > 1 else [])
+        if len(passes) > 1:
+            state = zlib.crc32(torch.get_rng_state().numpy())  # The generator uses 32 bits of a seed.
+            for index, (context, draws) in enumerate(zip(contexts[1:], self._draws)):
+                draws.generator.manual_seed(state + index)
+                draws.drew = False
+                context.append(draws)
+        return contexts
+
+
+def share_state(passes: Sequence[Pass]) -> bool:
+    """Whether the replicas' forward passes meet: in the user's hooks, or in the generator of a GPU named twice."""
+    gpus = [run.replica.device for run in passes if run.replica.device.type == "cuda"]
+    mirror = passes[-1].replica.mirror
+    hooks = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks or (mirror and mirror.hooked)
+    return bool(hooks) or len(set(gpus)) < len(gpus)
+
+
+def reaches_shared_state(watch: Watch) -> bool:
+    """Whether a loss function closes over something that a call changes: hooks, statistics, a metric, a generator."""
+    for module in watch.modules:
+        is_metric = hasattr(module, "update") and hasattr(module, "compute")
+        has_buffers = not isinstance(module, _Loss) and any(True for _ in module.buffers(recurse=False))
+        if is_metric or has_user_hooks(module) or (module.training and has_buffers):
+            return True
+    return watch.reaches_a_generator

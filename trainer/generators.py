@@ -1,0 +1,37 @@
+"""The random generators that replicas draw from."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]
+
+
+def separate_seeds(generators: Sequence[torch.Generator]) -> None:
+    """`torch.manual_seed` gives every GPU one seed, and so every shard the same noise. This derives one for each."""
+    seed = generators[0].initial_seed()
+    for index, generator in enumerate(generators[1:], 1):
+        if generator.initial_seed() == seed:
+            generator.manual_seed(int(np.random.SeedSequence([seed, index]).generate_state(1, np.uint64)[0]))
+
+
+@contextmanager
+def undoing_draws(device: torch.device) -> Iterator[None]:
+    """Puts back torch's, Python's and NumPy's global generators after an extra call of the user's code."""
+    states = [(generator, generator.get_state()) for generator in (torch.default_generator, generator_of(device))]
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+        random.setstate(python)
+        np.random.set_state(numpy)

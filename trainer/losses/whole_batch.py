@@ -1,0 +1,84 @@
+"""Joins the shards' `WholeBatch` tensors, computes the loss once, and deals its gradient back to the shards."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from abreast.trainer.losses.probe import CUT, Probe, distance, norm
+from abreast.trainer.losses.result import Result, read_result
+from abreast.trainer.output import WholeBatch
+from abreast.trainer.passes import EagerPass, require_gradient
+
+
+def has_scalars(part: WholeBatch) -> bool:
+    return any(isinstance(tensor, Tensor) and tensor.dim() == 0 for tensor in part.tensors)
+
+
+def find_shared_scalars(probe: Probe | None) -> set[int]:
+    """The positions of the 0-d tensors that do not depend on the rows. The others must be sums over the rows."""
+    if probe is None:
+        raise ValueError("These Shards do not show their rows, so WholeBatch takes no 0-d tensor. Pass one per row.")
+
+    def tensors(rows: list[int]) -> Sequence[Tensor]:
+        part = probe.run(rows)[0]
+        assert isinstance(part, WholeBatch)
+        return part.tensors
+
+    shared = set()
+    runs = map(tensors, (probe.rows, probe.rows[:CUT], probe.rows[CUT:], probe.reorderings()[1]))
+    for position, values in enumerate(zip(*runs)):
+        if values[0].dim():
+            continue
+        whole, first, rest, reordered = (value.detach().double() for value in values)
+        limit = probe.tolerance * norm([first, rest])
+        if (
+            torch.equal(whole, first)
+            and torch.equal(whole, rest)
+            and (limit or isinstance(values[0], torch.nn.Parameter))
+        ):
+            shared.add(position)
+        elif distance([whole], [first + rest]) > limit >= distance([whole], [reordered]):
+            raise ValueError(
+                f"WholeBatch's 0-d tensor at position {position} is neither a sum over the rows nor independent of "
+                "them, so it cannot be joined. Pass the per-row values, and reduce them in fn."
+            )
+    return shared
+
+
+def whole_loss(
+    passes: Sequence[EagerPass], parts: Sequence[WholeBatch], seed: float
+) -> tuple[Result, list[list[Tensor | None]]]:
+    """The batch's result and, for each shard, the gradient of `seed * loss` with respect to its tensors."""
+    first = passes[0]
+    for run, part in zip(passes, parts):
+        _check(part, run.shard.rows if len(parts) > 1 else None)
+    leaves = [[tensor.detach().requires_grad_(tensor.requires_grad) for tensor in part.tensors] for part in parts]
+    with torch.set_grad_enabled(first.loss.training), first.autocast():
+        joined = []
+        for position, column in enumerate(zip(*leaves, strict=True)):
+            pieces = [piece.to(first.replica.device) for piece in column]
+            if pieces[0].dim():
+                joined.append(torch.cat(pieces))
+            else:
+                joined.append(
+                    pieces[0] if position in (first.loss.shared_scalars or ()) else sum(pieces[1:], pieces[0])
+                )
+        result = read_result(parts[0].fn(*joined), None)
+    if first.loss.training:
+        require_gradient(result.loss)
+        # `fn` may close over the first shard's activations, whose graph that shard's backward pass needs too.
+        result.loss.backward(torch.full_like(result.loss, seed), retain_graph=True)
+    rows = sum(run.shard.rows or 1 for run in passes)
+    return result.weighed(rows, alone=True), [[leaf.grad for leaf in row] for row in leaves]
+
+
+def _check(part: WholeBatch, rows: int | None) -> None:
+    for position, tensor in enumerate(part.tensors):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"WholeBatch takes tensors after fn, not {type(tensor)}. Let fn close over other values.")
+        if rows is not None and tensor.dim() and len(tensor) != rows:
+            raise ValueError(
+                f"WholeBatch's tensor at position {position} has {len(tensor)} rows and its shard has {rows}, so they "
+                "would join in the wrong order. Pass each view as its own tensor, as in *features.chunk(2)."
+            )

@@ -1,0 +1,43 @@
+"""Runs convolutions channels-last, which is faster on CPUs and GPUs, without touching the user's weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from abreast.trainer.losses.loss import Loss, Retry
+
+
+class ChannelsLast(TorchFunctionMode):
+    """Converts a convolution's input. Its output then has that layout, and so has what is computed from it.
+
+    `x.view(len(x), -1)` cannot work on such a tensor, so it gets a copy. A step that writes to either the copy or
+    the original, or that fails for its layout otherwise, is run again in the usual layout, from then on.
+    """
+
+    def __init__(self, loss: Loss) -> None:
+        super().__init__()
+        self._loss = loss
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.conv2d and args and args[0].dim() == 4 and args[0].layout == torch.strided:
+            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if func not in (Tensor.view, Tensor.view_as) or "stride" not in str(error):
+                raise
+        copy = args[0].contiguous()
+        self._versions += (copy, copy._version), (args[0], args[0]._version)
+        return func(copy, *args[1:], **(kwargs or {}))
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        versions, self._versions = self._versions, []
+        failed = isinstance(error, Exception) and any(word in str(error) for word in ("contiguous", "stride"))
+        if failed or (error is None and any(tensor._version != version for tensor, version in versions)):
+            self._loss.channels_last = False
+            raise Retry

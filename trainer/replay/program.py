@@ -1,0 +1,128 @@
+"""Turns a recording into two plain Python functions, which call the operators one after another."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from abreast.trainer.replay.recorder import Call, Name, Recording
+
+aten = torch.ops.aten
+
+
+class Program(NamedTuple):
+    """`forward(*inputs)` returns `(outputs, saved)`. `backward(saved, seed)` returns the gradients."""
+
+    forward: Callable[..., tuple[list[Tensor], list[Tensor]]]
+    backward: Callable[[list[Tensor], Tensor], list[Tensor | None]]
+
+
+def build(recording: Recording, kind: Literal["direct", "compiled", "checking"]) -> Program:
+    """A `checking` program fills new memory with NaN, so that a kernel that was not recorded is missed loudly."""
+    constants: dict[str, Any] = {name: tensor.detach() for name, tensor in recording.outside.items()}
+    forward, backward, same = _simplify(recording, constants, fold=kind != "compiled")
+    outputs, gradients = tree_map(lambda name: same.get(name, name), (recording.outputs, recording.gradients))
+
+    def text(value: Any) -> str:
+        if isinstance(value, Name) or value is None or type(value) in (bool, int):
+            return str(value)
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(map(text, value))}]"
+        constants[name := f"c{len(constants)}"] = value
+        return name
+
+    def lines(calls: list[Call], returned: Any) -> list[str]:
+        """Frees each tensor after its last use, as eager code and autograd do."""
+        live, written = set(_names(returned)), []
+        for call in reversed(calls):
+            used = _names((call.args, call.kwargs, call.results))
+            if dead := [name for name in dict.fromkeys(used) if name not in live and name not in constants]:
+                written.append(f"del {', '.join(dead)}")
+            live.update(used)
+            arguments = [*map(text, call.args), *(f"{key}={text(value)}" for key, value in call.kwargs.items())]
+            if any(not key.isidentifier() or key == "from" for key in call.kwargs):
+                arguments[len(call.args) :] = [
+                    f"**{{{', '.join(f'{k!r}: {text(v)}' for k, v in call.kwargs.items())}}}"
+                ]
+            target = text(tree_map(lambda name: name or Name("_"), call.results)) if _names(call.results) else "_"
+            written.append(f"{target} = {text(_callable(call.operator, kind))}({', '.join(arguments)})")
+        return written[::-1]
+
+    made = {*recording.inputs, *_names([call.results for call in forward])}
+    needed = _names(([(call.args, call.kwargs) for call in backward], gradients))
+    saved = [name for name in dict.fromkeys(needed) if name in made]
+    unpack = [f"{text(saved)} = saved", *["saved.clear()"] * (kind != "compiled")]
+    functions = {
+        f"forward({', '.join(recording.inputs)})": [
+            *lines(forward, (outputs, saved)),
+            f"return {text([outputs, saved])}",
+        ],
+        f"backward(saved, {recording.seed or '_'})": [
+            *unpack,
+            *lines(backward, gradients),
+            f"return {text(gradients)}",
+        ],
+    }
+    source = "\n".join(f"def {head}:\n    " + "\n    ".join(body) for head, body in functions.items())
+    exec(compile(source, "<abreast replay>", "exec"), constants)
+    if kind == "compiled":
+        return Program(*(torch.compile(constants[name], dynamic=False, fullgraph=True) for name in Program._fields))
+    return Program(*(_below_autograd(constants[name]) for name in Program._fields))
+
+
+def _simplify(
+    recording: Recording, constants: dict[str, Any], fold: bool
+) -> tuple[list[Call], list[Call], dict[Any, Name]]:
+    """Drops what only served autograd, and with `fold` takes views of outside tensors once instead of every time.
+
+    Also returns the name that stands for each dropped one.
+    """
+    calls = recording.forward + recording.backward
+    reshaped = {call.args[0] for call in calls if torch.Tag.inplace_view in call.operator.tags}
+    same: dict[Any, Name] = {}
+    kept: dict[int, Call] = {}
+    for index, call in enumerate(calls):
+        args, kwargs = tree_map(lambda x: same.get(x, x) if isinstance(x, Name) else x, (call.args, call.kwargs))
+        inputs, results = _names((args, kwargs)), _names(call.results)
+        plain_view = call.operator.is_view and reshaped.isdisjoint([*inputs, *_names(call.args), *results])
+        if plain_view and call.operator in (aten.detach.default, aten.alias.default) and results:
+            same[results[0]] = args[0]
+        elif plain_view and fold and all(name in constants for name in inputs):
+            given = tree_map(lambda x: constants[x] if isinstance(x, Name) else x, (args, kwargs))
+            constants.update(zip(tree_leaves(call.results), tree_leaves(call.operator(*given[0], **given[1]))))
+        else:
+            kept[index] = Call(call.operator, args, kwargs, call.results)
+    live = {same.get(name, name) for name in _names((recording.outputs, recording.gradients))}
+    for index, call in reversed(list(kept.items())):
+        if call.operator.is_view and live.isdisjoint(_names(call.results)):
+            del kept[index]
+        else:
+            live.update(_names((call.args, call.kwargs)))
+    cut = len(recording.forward)
+    return [c for i, c in kept.items() if i < cut], [c for i, c in kept.items() if i >= cut], same
+
+
+def _names(tree: Any) -> list[Name]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Name)]
+
+
+def _callable(operator: Any, kind: str) -> Any:
+    if kind == "checking" and "empty" in operator.__name__:
+        return lambda *args, **kwargs: _poisoned(operator(*args, **kwargs))
+    return operator if kind == "compiled" else operator._op
+
+
+def _poisoned(tensor: Tensor) -> Tensor:
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+
+def _below_autograd(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Sequence[Any]) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return function(*args)
+
+    return call

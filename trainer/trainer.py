@@ -1,0 +1,209 @@
+"""The trainer, and the calls that a training loop makes on it."""
+
+import functools
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import EllipsisType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast.config.devices import find_devices
+from abreast.config.executors import check_executor
+from abreast.config.training import TrainingConfig
+from abreast.dataset.prefetch import prefetch_iterable
+from abreast.dataset.random_access import RandomAccessDataset
+from abreast.trainer.engines.protocol import Engine
+from abreast.trainer.engines.replicate import ReplicateEngine
+from abreast.trainer.feed import Feed, SizedFeed
+from abreast.trainer.losses.result import Result
+from abreast.trainer.optimizers import checked_optimizers, refuse_direct_steps
+from abreast.trainer.output import LossFn, Output
+from abreast.trainer.replicas.model_state import ModelState
+from abreast.trainer.replicas.replica import placement, running
+from abreast.trainer.timings import Timings
+from abreast.trainer.update import Update
+
+Local = TypeVar("Local", bound=Tensor | nn.Module)
+
+
+class Trainer:
+    """Trains `model` on the configured devices, with the result that one device would give.
+
+    The model moves to the first device and stays the user's own object: it holds the current weights after every
+    step, and edits made to it between calls reach every replica.
+
+    Args:
+        model: Any module. Put several in an `nn.ModuleDict`.
+        optimizer: An optimizer over the model's parameters, or a list of them.
+        loss_fn: `loss_fn(model, shard)` returns a scalar mean, an `Output` or a `WholeBatch`.
+        config: By default every visible GPU, else the CPU, with no executor.
+
+    Attributes:
+        steps: The updates made so far. Skipped ones do not count.
+        timings: Where the time has gone.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        loss_fn: LossFn,
+        config: TrainingConfig | None = None,
+    ) -> None:
+        _check_arguments(model, loss_fn, config)
+        optimizers = checked_optimizers(optimizer, model)
+        self.model, self.loss_fn = model, loss_fn
+        self.config = config or TrainingConfig()
+        self.devices = list(find_devices(self.config.devices))
+        self.is_main = True
+        self.steps = 0
+        self.timings = Timings()
+        self._state, self._engine = self._new_engine(model)
+        self._stand_in: tuple[ModelState, Engine] | None = None
+        self._update = Update(self._engine, self.config)
+        self._allow_direct_steps = refuse_direct_steps([], self._update)
+        self.optimizers = optimizers
+        self._has_warned_of_eval = False
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Assign one or a list to train in stages."""
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: Optimizer | Sequence[Optimizer]) -> None:
+        self._optimizers = checked_optimizers(optimizers, self.model)
+        for optimizer in self._optimizers:
+            if optimizer.state and self.devices[0].type == "cuda":  # Its state follows the model to the device.
+                optimizer.load_state_dict(optimizer.state_dict())
+        self._allow_direct_steps()
+        self._allow_direct_steps = refuse_direct_steps(self._optimizers, self._update)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of the last step's gradient, before clipping. Read it after `step()`."""
+        return self._update.norm.read()
+
+    @property
+    def replayed(self) -> int:
+        """The training batches that were replayed."""
+        return self._engine.replayed
+
+    def step(self, *optimizers: Optimizer) -> bool:
+        """Steps on the weighted mean of all that was accumulated, and clears every gradient.
+
+        Steps all optimizers unless some are named. `False` means skipped: an fp16 overflow, or no weight.
+        """
+        if not all(optimizer in self._optimizers for optimizer in optimizers):
+            raise ValueError("step() takes optimizers of this trainer. Add the new one to trainer.optimizers first.")
+        start = time.perf_counter()
+        stepped = self._update.step(optimizers or self._optimizers)
+        self.steps += stepped
+        self.timings.update += time.perf_counter() - start
+        return stepped
+
+    def sync_gradients(self) -> None:
+        """Leaves the gradient that `step()` will use in each parameter's `.grad`, to be read or edited."""
+        self._update.sync()
+
+    def zero_grad(self) -> None:
+        """Discards all that was accumulated."""
+        self._update.discard()
+
+    @torch._disable_dynamo
+    def local(self, value: Local) -> Local:
+        """Inside `loss_fn`, this replica's copy of a tensor or a frozen module: class weights, a teacher."""
+        replica = getattr(running, "replica", None)
+        return value if replica is None else replica.local(value)
+
+    def iterate_dataset(self, data: Iterable[Any], *, executor: ThreadPoolExecutor | EllipsisType | None = ...) -> Feed:
+        """Prefetches an epoch of a `RandomAccessDataset`, or of any iterable of batches.
+
+        `executor` fetches in place of the config's. With `None`, batches are read on the calling thread.
+        """
+        pool = self.config.executor if isinstance(executor, EllipsisType) else executor
+        check_executor(pool)
+        pin = any(device.type == "cuda" for device in self.devices)
+        if isinstance(data, RandomAccessDataset):
+            count = len(self.devices)
+
+            def epoch() -> Iterator[Any]:
+                return data.get_data(pool, devices=count, fewest_rows=self._state.fewest_rows(), pin_memory=pin)
+
+            return SizedFeed(epoch, self.timings, functools.partial(data.batch_count, count))
+        if not isinstance(data, Iterable) or isinstance(data, Tensor):
+            raise TypeError(
+                f"data must yield batches, and a {type(data).__name__} holds rows. "
+                "Pass RandomAccessDataset(source, batch_size=...), with Arrays(...) as the source for tensors."
+            )
+        batches = functools.partial(prefetch_iterable, data, pool, pin_memory=pin)
+        return (
+            SizedFeed(batches, self.timings, data.__len__) if isinstance(data, Sized) else Feed(batches, self.timings)
+        )
+
+    def _new_engine(self, model: nn.Module) -> tuple[ModelState, Engine]:
+        state = ModelState(model.to(placement(self.devices[0])))
+        return state, ReplicateEngine(state, self.devices, self.config)
+
+    def _validate(self, batch: Any, loss_fn: LossFn | None, model: nn.Module) -> Result:
+        with torch.inference_mode(False):
+            if model is self.model:
+                return self._engine.validate(batch, loss_fn or self.loss_fn)
+            if self._stand_in is None or self._stand_in[0].model is not model:
+                self._stand_in = self._new_engine(model)
+            return self._stand_in[1].validate(batch, loss_fn or self.loss_fn)
+
+
+def train_batch(trainer: Trainer, batch: Any, *, loss_fn: LossFn | None = None) -> Output:
+    """Splits `batch` by rows, runs forward and backward for each device, and accumulates the gradient.
+
+    If it raises, the batch leaves no trace in the model or the gradient, and the trainer still works.
+    """
+    start = time.perf_counter()
+    model, update = trainer.model, trainer._update
+    if not (model.training or trainer._has_warned_of_eval or any(module.training for module in model.modules())):
+        trainer._has_warned_of_eval = True
+        warnings.warn("The model is training in eval mode, with no dropout. Call model.train() first.", stacklevel=2)
+    tally = update.before_batch(trainer.optimizers)
+    result, tally = trainer._engine.train(batch, loss_fn or trainer.loss_fn, tally)
+    update.after_batch(tally)
+    trainer.timings.forward_backward += time.perf_counter() - start
+    return result.output()
+
+
+def validate_batch(trainer: Trainer, batch: Any, *, loss_fn: LossFn | None = None) -> Output:
+    """Like `train_batch`, in eval mode and without gradients. Every module's mode is put back afterwards."""
+    with eval_mode(trainer.model):
+        return trainer._validate(batch, loss_fn, trainer.model).output()
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[0][1])  # Some modules do more in `train` than set the flag.
+        for module, training in modes:
+            vars(module)["training"] = training
+
+
+def _check_arguments(model: object, loss_fn: object, config: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model)}. Put several in an nn.ModuleDict.")
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        raise TypeError(f"Pass the model itself, without {type(model).__name__}: the trainer makes its own replicas.")
+    if not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss):
+        raise TypeError(
+            f"loss_fn is called as loss_fn(model, batch), which {loss_fn!r} does not take. "
+            "Pass a function such as lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
+    if config is not None and not isinstance(config, TrainingConfig):
+        raise TypeError(f"config must be a TrainingConfig, not {type(config)}. Pass TrainingConfig(devices=...).")

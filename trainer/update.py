@@ -1,0 +1,153 @@
+"""The update, for every engine: divide by the weight, unscale, clip, and step or skip."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from abreast.config.training import TrainingConfig
+from abreast.trainer.engines.protocol import Engine, Tally
+from abreast.trainer.replicas.model_state import run_hooks
+
+
+class LossScale:
+    """Halves on an overflow and doubles after a run of good steps, with the numbers of torch's `GradScaler`."""
+
+    def __init__(self) -> None:
+        self.value = 2.0**16
+        self.good_steps = 0
+
+    def note(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else (self.good_steps + 1) % 2000
+        if self.good_steps == 0:
+            self.value *= 0.5 if overflowed else 2.0
+
+
+class Update:
+    """Keeps the tally of the batches accumulated since the last step, and turns their sums into that step."""
+
+    def __init__(self, engine: Engine, config: TrainingConfig) -> None:
+        self._engine, self._clip_norm = engine, config.clip_norm
+        self.loss_scale = LossScale() if config.precision == "fp16" else None
+        self.norm = GradientNorm()
+        self._tally: Tally | None = None
+        self._synced = False
+        self._versions: list[int | None] = []
+
+    def before_batch(self, optimizers: Sequence[Optimizer]) -> Tally:
+        """The tally for the next batch to add to."""
+        self.norm.release()
+        if self._tally and float(self._tally.weight) and not any(map(self.was_cleared, optimizers)):
+            return self._tally
+        self.discard()
+        return Tally(self.loss_scale.value if self.loss_scale else 1.0)
+
+    def after_batch(self, tally: Tally, synced: bool = False) -> None:
+        self._tally, self._synced = tally, synced
+        self._versions = self._versions_now()
+
+    @property
+    def is_pending(self) -> bool:
+        return self._tally is not None
+
+    def was_cleared(self, optimizer: Optimizer) -> bool:
+        """Whether `optimizer.zero_grad()` has discarded what was accumulated."""
+        now = self._versions_now()
+        if now == self._versions:
+            return False
+        own = set(map(id, _parameters([optimizer])))
+        states = zip(self._engine.parameters, self._versions, now)
+        had = [(p.grad, before != after) for p, before, after in states if before is not None and id(p) in own]
+        return bool(had) and all(grad is None or (edited and not grad.any()) for grad, edited in had)
+
+    def sync(self) -> bool:
+        """Leaves the gradient of the weighted mean in `.grad`. `False` means that there was no weight."""
+        if self._tally is None or self._synced:
+            return self._synced
+        tally = self._engine.reduce(self._tally)
+        weight = float(tally.weight)  # On a GPU this waits for the last forward pass, while backward keeps it busy.
+        if not weight:
+            self.discard()
+            return False
+        trained = [parameter for parameter in self._engine.parameters if parameter.grad is not None]
+        factor = float(tally.unit) / (tally.scale * weight)
+        if factor != 1 and trained:
+            torch._foreach_mul_(_gradients(trained), factor)
+        for parameter in trained:
+            run_hooks(parameter)
+        # With this unit, the mean can be added to again.
+        self.after_batch(Tally(tally.scale, weight, tally.scale * weight), synced=True)
+        return True
+
+    def step(self, optimizers: Sequence[Optimizer]) -> bool:
+        stepped = _parameters(optimizers)
+        if not set(map(id, self._engine.parameters)).issuperset(id(p) for p in stepped if p.grad is not None):
+            raise ValueError("An optimizer has gained a parameter that is not the model's. Add it to the model first.")
+        try:
+            if self._tally is None or all(map(self.was_cleared, optimizers)) or not self.sync():
+                return False
+            gradients = _gradients(stepped)
+            self.norm.set(gradients, later=all(map(_leaves_gradients_alone, optimizers)))
+            if self.loss_scale:
+                overflowed = not self.norm.value().isfinite()  # Waits for the GPU.
+                self.loss_scale.note(overflowed)
+                if overflowed:
+                    return False
+            if self._clip_norm is not None and gradients:
+                torch._foreach_mul_(gradients, (self._clip_norm / (self.norm.value() + 1e-6)).clamp_(max=1.0))
+            self._tally = None
+            self._engine.apply(optimizers)
+            return True
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        self._tally, self._synced = None, False
+        self._engine.discard()
+
+    def _versions_now(self) -> list[int | None]:
+        return [None if (grad := parameter.grad) is None else grad._version for parameter in self._engine.parameters]
+
+
+class GradientNorm:
+    """The last step's gradient norm. It costs a pass over the gradient, so it is computed only if it is wanted.
+
+    Until the next batch begins, the gradient is kept to compute it from. Once it has been read, every step computes it.
+    """
+
+    def __init__(self) -> None:
+        self._gradients: list[Tensor] | None = None
+        self._value: Tensor | None = None
+        self._wanted = False
+
+    def set(self, gradients: list[Tensor], later: bool) -> None:
+        self._gradients, self._value = gradients, None
+        if self._wanted or not later:
+            self.value()
+
+    def release(self) -> None:
+        self._gradients = None
+
+    def read(self) -> Tensor | None:
+        self._wanted = True
+        return self._value if self._gradients is None else self.value()
+
+    def value(self) -> Tensor:
+        if self._value is None:
+            dense = [g.coalesce().values() if g.is_sparse else g for g in self._gradients or ()]
+            self._value, self._gradients = torch.nn.utils.get_total_norm(dense), None
+        return self._value
+
+
+def _parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+    return parameters if len(optimizers) == 1 else list(dict.fromkeys(parameters))
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+
+
+def _leaves_gradients_alone(optimizer: Optimizer) -> bool:
+    return type(optimizer) in (Adam, AdamW, SGD) and not any(group.get("nesterov") for group in optimizer.param_groups)
