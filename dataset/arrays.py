@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ def as_column(array: Any) -> Column:
     if getattr(array, "shape", None) == ():
         raise TypeError(f"{array!r} is a single value: pass an array with one entry for each row.")
     if isinstance(array, torch.Tensor):
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError("Arrays takes dense tensors only: pass a sparse one as a SciPy matrix.")
         return TensorColumn(array)
     if isinstance(array, np.ndarray):
         return NumpyColumn(array)
@@ -47,15 +49,13 @@ class Concatenated(Column):
     in_memory = False
 
     def __init__(self, parts: Iterable[Any], *, max_open: int = 64) -> None:
-        parts = [part if callable(part) else as_column(part) for part in parts]
-        if not parts:
+        self._parts: list[Any] = [part if callable(part) else as_column(part) for part in parts]
+        if not self._parts:
             raise ValueError("Concatenated has no parts: pass at least one array.")
-        self._open = functools.lru_cache(whole_number("max_open", max_open))(
-            lambda number: as_column(parts[number]()) if callable(parts[number]) else parts[number]
-        )
+        self._max_open = whole_number("max_open", max_open)
         first = self._open(0)
         lengths = []
-        for number in range(len(parts)):
+        for number in range(len(self._parts)):
             part = self._open(number)
             if (part.shape[1:], part.dtype) != (first.shape[1:], first.dtype):
                 raise ValueError(
@@ -65,6 +65,14 @@ class Concatenated(Column):
             lengths.append(len(part))
         self.edges = np.cumsum([0, *lengths])
         self.shape, self.dtype, self.row_bytes = (sum(lengths), *first.shape[1:]), first.dtype, first.row_bytes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_open"}
+
+    @functools.cached_property
+    def _open(self) -> Callable[[int], Column]:
+        parts = self._parts
+        return functools.lru_cache(self._max_open)(lambda n: as_column(parts[n]()) if callable(parts[n]) else parts[n])
 
     def load(self, rows: Rows) -> Column:
         if not len(rows):

@@ -102,11 +102,7 @@ class NumpyColumn(Column):
 def _as_batch(array: np.ndarray) -> Any:
     if array.dtype.kind in "OUST":
         return array.tolist()
-    return torch.from_numpy(native_order(array))
-
-
-def native_order(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
 
 
 def from_pandas(table: Any) -> np.ndarray:

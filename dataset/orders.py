@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from abreast.dataset.checks import Rows, row_numbers
+from abreast.dataset.checks import Rows, row_numbers, whole_number
 from abreast.dataset.draws import OwnDraws, derive_seed
 from abreast.dataset.position import Position
 from abreast.dataset.ranks import Share
@@ -95,6 +95,14 @@ class Sampled:
         for generator, state in zip(self._generators, states):
             generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
 
+    def count(self, epoch: Epoch, share: Share) -> int:
+        if share.keeps(1):
+            return len(self.batch_sampler)
+        generators = self.generator_states()
+        batches = self._list(epoch)
+        self.set_generator_states(generators)
+        return sum(share.keeps(len(batch)) for batch in batches)
+
     def remaining(self, epoch: Epoch, share: Share, position: Position) -> list[Rows]:
         """The batches from `epoch.start` on. Notes in `position` what it takes to list them again."""
         if share.world > 1 and any(getattr(each, "num_replicas", 1) > 1 for each in self._samplers):
@@ -130,3 +138,14 @@ class Sampled:
                 if room < 0:
                     raise ValueError("batch_sampler seems to be endless: make it stop after an epoch, with a __len__.")
         return batches
+
+
+def choose_order(sampler: Any, shuffle: bool, drop_last: bool, size: Any, size_per_device: Any) -> Order | Sampled:
+    if sampler is not None and not isinstance(sampler, Order):
+        if shuffle or drop_last or size is not None or size_per_device is not None:
+            raise ValueError("This batch_sampler makes the batches: leave out batch_size, shuffle and drop_last.")
+        return Sampled(sampler)
+    if (size is None) == (size_per_device is None):
+        raise ValueError("Pass either batch_size, which counts rows over all devices, or batch_size_per_device.")
+    whole_number(*(("batch_size_per_device", size_per_device) if size is None else ("batch_size", size)))
+    return sampler or (Shuffled() if shuffle else Sequential())

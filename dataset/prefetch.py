@@ -3,9 +3,9 @@
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,16 +36,16 @@ class Turn:
 class _Fetch:
     job: Job
     future: Future[Any] | None = None
-    thread: int | None = None
+    worker: int | None = None
 
 
 class _Lanes:
     """Keeps at most `lanes` fetches in the pool. The others wait here, where they hold no worker."""
 
-    def __init__(self, executor: ThreadPoolExecutor | None, lanes: int, turn: Turn | None) -> None:
+    def __init__(self, executor: ThreadPoolExecutor | None, lanes: int, turns: Sequence[Turn]) -> None:
         self._executor = executor
-        self._free = 1 if turn else lanes
-        self._turn = turn
+        self._free = 1 if turns else lanes
+        self._turns = turns
         self._waiting: deque[_Fetch] = deque()
         self._stopped = False
         self._lock = threading.RLock()  # The garbage collector may call `stop` on a thread that holds it.
@@ -67,8 +67,9 @@ class _Lanes:
         """Cancels what has not begun, and waits for the rest: afterwards the source is its owner's to close."""
         with self._lock:
             self._stopped = True
-        here = threading.get_ident()
-        wait([each.future for each in fetches if each.future and not each.future.cancel() and each.thread != here])
+        begun = [fetch for fetch in fetches if fetch.future and not fetch.future.cancel()]
+        if all(fetch.worker != threading.get_ident() for fetch in begun):  # Else the collector called from a fetch.
+            wait([fetch.future for fetch in begun if fetch.future])
 
     def _submit(self, freed: int = 0) -> None:
         with self._lock:
@@ -84,29 +85,29 @@ class _Lanes:
                 self._waiting.clear()
 
     def _run(self, fetch: _Fetch, block: bool) -> Any:
-        if self._turn and not self._turn.lock.acquire(blocking=block):
-            return _BUSY  # Another pass is reading the same source. The consumer waits for it, not this worker.
-        fetch.thread = threading.get_ident()
-        try:
-            result = fetch.job()
-        finally:
+        with ExitStack() as held:
+            for turn in self._turns:
+                if not turn.lock.acquire(blocking=block):
+                    return _BUSY  # Another pass is reading the same source. The consumer waits, not this worker.
+                held.callback(turn.lock.release)
+            fetch.worker = None if block else threading.get_ident()
+            job = fetch.job
             del fetch.job  # A future that was taken back stays in a busy pool's queue, and would keep the job's data.
-            if self._turn:
-                self._turn.lock.release()
+            result = job()
         self._submit(freed=1)  # Not after a failure, which ends the pass.
         return result
 
 
 def run_ahead(
-    jobs: Iterable[Job], executor: ThreadPoolExecutor | None, *, ahead: int, lanes: int = 1, turn: Turn | None = None
+    jobs: Iterable[Job], executor: ThreadPoolExecutor | None, *, ahead: int, lanes: int = 1, turns: Sequence[Turn] = ()
 ) -> Batches:
     """Yields each job's result, in order, with up to `ahead` more begun on up to `lanes` workers.
 
-    With a `turn`, the jobs run one at a time and in order, and never alongside others with the same turn.
+    With `turns`, the jobs run one at a time and in order, and never alongside others that need one of them.
     """
     if executor is None or not ahead or not _other_workers(executor):
         executor, ahead = None, 0
-    pool = _Lanes(executor, lanes, turn)
+    pool = _Lanes(executor, lanes, turns)
     pending: deque[_Fetch] = deque()
     remaining = iter(jobs)
     failure = None
@@ -178,7 +179,7 @@ def _prefetch_iterable(batches: Iterable[Any], executor: ThreadPoolExecutor | No
     draws = OwnDraws(derive_seed(torch.get_rng_state().numpy().tobytes()))
     jobs = itertools.chain([lambda: (first.pop(), False)], itertools.repeat(read_apart))
     moved = False
-    with closing(run_ahead(jobs, executor, ahead=ITERABLE_PREFETCH, turn=Turn())) as results:
+    with closing(run_ahead(jobs, executor, ahead=ITERABLE_PREFETCH, turns=[Turn()])) as results:
         for batch, drew in results:
             if drew and not moved:
                 torch.rand(())  # Or the next pass might find the same state, and repeat these draws.

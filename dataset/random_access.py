@@ -19,11 +19,11 @@ from abreast.dataset.checks import Rows, row_numbers, whole_number
 from abreast.dataset.chunk_shuffle import ChunkShuffle
 from abreast.dataset.draws import derive_seed
 from abreast.dataset.fetching import Fetcher
-from abreast.dataset.orders import Epoch, Order, Sampled, Sequential, Shuffled
+from abreast.dataset.orders import Epoch, Order, Sampled, Sequential, choose_order
 from abreast.dataset.position import Position
-from abreast.dataset.prefetch import Batches, fetch_lanes
+from abreast.dataset.prefetch import Batches
 from abreast.dataset.ranks import Ranks, Share, Uneven, distributed_ranks, first_ranks_seed
-from abreast.dataset.reading import Reader
+from abreast.dataset.reading import Reader, check_source
 
 
 class RandomAccessDataset:
@@ -68,12 +68,12 @@ class RandomAccessDataset:
         ranks: Ranks | None = None,
         uneven: Uneven = "exact",
     ) -> None:
-        _check_source(source)
+        check_source(source)
         self.source = source
         self.indices = None if indices is None else row_numbers("indices", indices, len(source))
         if not self._rows:
             raise ValueError(f"The {'source' if indices is None else 'list of indices'} is empty: it needs a row.")
-        self._order = _choose_order(batch_sampler, shuffle, drop_last, batch_size, batch_size_per_device)
+        self._order = choose_order(batch_sampler, shuffle, drop_last, batch_size, batch_size_per_device)
         if isinstance(self._order, Order):
             self._order.check(source)
         self._per_device = batch_size_per_device is not None
@@ -91,6 +91,7 @@ class RandomAccessDataset:
         self._seed_is_shared = seed is not None
         self._devices = 1
         self._position, self._begun = Position(), False
+        self._resumed_size: int | None = None
 
     @property
     def epoch(self) -> int:
@@ -110,9 +111,9 @@ class RandomAccessDataset:
 
     def batch_count(self, devices: int = 1) -> int:
         """The batches in a whole epoch, on `devices` devices in each process. Every rank has the same number."""
-        if isinstance(self._order, Sampled):
-            return len(self._order.batch_sampler)
         share = Share(*self._ranks(), self._uneven)
+        if isinstance(self._order, Sampled):
+            return self._order.count(self._epoch(0), share)
         return self._count(self._batch_size(devices, share), share)
 
     def get_data(
@@ -139,13 +140,13 @@ class RandomAccessDataset:
         if self._begun:  # The last pass was left unfinished.
             self._move_to(Position(self.epoch + 1))
         position, size = self._position, self._batch_size(devices, share)
-        epoch = Epoch(self.source, self.indices, self._rows, size, self.seed, position.epoch, position.delivered)
+        epoch = self._epoch(size)
         shards = devices if self._collate_per_device else None
         fetcher = Fetcher(
             Reader(self.source, self._collate_fn, self._transform, shards, fewest_rows, pin_memory),
             seed_of=partial(derive_seed, self.seed, position.epoch, share.rank),
             executor=executor,
-            lanes=fetch_lanes(executor, devices),
+            devices=devices,
             prefetch=self._prefetch,
             thread_safe=self._thread_safe,
             processes=self._processes,
@@ -204,13 +205,16 @@ class RandomAccessDataset:
     def _rows(self) -> int:
         return len(self.source if self.indices is None else self.indices)
 
+    def _epoch(self, batch_size: int) -> Epoch:
+        return Epoch(self.source, self.indices, self._rows, batch_size, self.seed, self.epoch, self.delivered)
+
     def _identity(self) -> dict[str, Any]:
         """What must be the same for a position to mean the same rows."""
         indices = None if self.indices is None else zlib.crc32(self.indices.data)
         return {"rows": self._rows, "order": repr(self._order), "indices_checksum": indices}
 
     def _move_to(self, position: Position) -> None:
-        self._position, self._begun = position, False
+        self._position, self._begun, self._resumed_size = position, False, position.batch_size
 
     def _view(self, indices: Rows | None, seed: int) -> "RandomAccessDataset":
         view = copy.copy(self)
@@ -228,8 +232,8 @@ class RandomAccessDataset:
         self.seed, self._seed_is_shared = first_ranks_seed(self.seed, self._identity()), True
 
     def _batch_size(self, devices: int, share: Share) -> int:
-        if self._position.batch_size and not self._begun:
-            return self._position.batch_size
+        if self._resumed_size:
+            return self._resumed_size
         size = self._size * devices * share.world if self._per_device else self._size
         if size % share.world and self._uneven != "exact":
             raise ValueError(
@@ -266,28 +270,3 @@ class RandomAccessDataset:
                 yield batch
         if self._position is position:
             self._move_to(Position(position.epoch + 1))
-
-
-def _check_source(source: Any) -> None:
-    kind = type(source).__name__
-    if isinstance(source, str | bytes) or hasattr(source, "iloc") or (isinstance(source, dict) and 0 not in source):
-        raise TypeError(
-            f"A {kind} is not indexed by row: pass Arrays(...), ImageFolder(...) or one split of a data set."
-        )
-    indexed = hasattr(source, "__getitem__") or hasattr(source, "read_batch")
-    if not indexed or not hasattr(source, "__len__") or isinstance(source, torch.utils.data.IterableDataset):
-        raise TypeError(
-            f"A source needs __len__ and __getitem__, which {kind} lacks. An iterable of batches, such as a "
-            "DataLoader, goes straight to trainer.iterate_dataset."
-        )
-
-
-def _choose_order(sampler: Any, shuffle: bool, drop_last: bool, size: Any, size_per_device: Any) -> Order | Sampled:
-    if sampler is not None and not isinstance(sampler, Order):
-        if shuffle or drop_last or size is not None or size_per_device is not None:
-            raise ValueError("This batch_sampler makes the batches: leave out batch_size, shuffle and drop_last.")
-        return Sampled(sampler)
-    if (size is None) == (size_per_device is None):
-        raise ValueError("Pass either batch_size, which counts rows over all devices, or batch_size_per_device.")
-    whole_number(*(("batch_size_per_device", size_per_device) if size is None else ("batch_size", size)))
-    return sampler or (Shuffled() if shuffle else Sequential())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from abreast.config.cores import CoreLimit
 from abreast.dataset.arrays import Arrays
@@ -19,16 +19,23 @@ from abreast.dataset.shards import Shards, shard_sizes
 # Handing a fetch to a thread and back costs about as much as copying this many bytes.
 SMALL_BATCH_BYTES = 1 << 20
 
+# By the id of the object that they guard, so that all passes over it share one.
 _turns: weakref.WeakValueDictionary[int, Turn] = weakref.WeakValueDictionary()
 _finding_turn = threading.Lock()
 
 
-def turn_to_read(source: Any) -> Turn:
-    """The one turn that all passes over `source`, or over subsets of it, share."""
-    while isinstance(source, Subset):
-        source = source.dataset
-    with _finding_turn:
-        return _turns.setdefault(id(source), Turn())
+def check_source(source: Any) -> None:
+    kind = type(source).__name__
+    if isinstance(source, str | bytes) or hasattr(source, "iloc") or (isinstance(source, dict) and 0 not in source):
+        raise TypeError(
+            f"A {kind} is not indexed by row: pass Arrays(...), ImageFolder(...) or one split of a data set."
+        )
+    indexed = hasattr(source, "__getitem__") or hasattr(source, "read_batch")
+    if not indexed or not hasattr(source, "__len__") or isinstance(source, IterableDataset):
+        raise TypeError(
+            f"A source needs __len__ and __getitem__, which {kind} lacks. An iterable of batches, such as a "
+            "DataLoader, goes straight to trainer.iterate_dataset."
+        )
 
 
 def offers(source: Any, name: str) -> bool:
@@ -52,22 +59,25 @@ class Reader:
     fewest_rows: int
     pin_memory: bool
 
-    @property
-    def thread_safe(self) -> bool:
-        collator_is_safe = self.collate_fn is None or getattr(self.collate_fn, "thread_safe", False)
-        return collator_is_safe and (offers(self.source, "thread_safe") or type(self.source) in (list, tuple, range))
+    def turns(self) -> list[Turn]:
+        """The turns that a fetch must hold: the source's and the collator's, unless they are safe on any thread."""
+        source, unsafe = self.source, []
+        while type(source) is Subset:
+            source = source.dataset
+        if not offers(source, "thread_safe") and type(source) not in (list, tuple, range):
+            unsafe.append(source)
+        if self.collate_fn and not getattr(self.collate_fn, "thread_safe", False):
+            unsafe.append(getattr(self.collate_fn, "__self__", self.collate_fn))
+        with _finding_turn:  # Sorted, so that two passes never wait for each other.
+            return [_turns.setdefault(key, Turn()) for key in sorted(map(id, unsafe))]
 
-    @property
-    def only_gathers(self) -> bool:
-        """Whether a batch is a copy of rows from arrays, which runs none of the user's code."""
-        return type(self.source) is Arrays and not (self.collate_fn or self.transform or self.devices)
-
-    def is_trivial(self, rows: int) -> bool:
-        """Whether a batch is a small copy in memory, which is not worth a thread."""
-        return self.only_gathers and self.source.in_memory and rows * self.source.row_bytes <= SMALL_BATCH_BYTES
+    def is_small_copy(self, rows: int) -> bool:
+        """Whether a batch runs none of the user's code, and once its rows are in memory is not worth a thread."""
+        only_copies = type(self.source) is Arrays and not (self.collate_fn or self.transform or self.devices)
+        return only_copies and rows * self.source.row_bytes <= SMALL_BATCH_BYTES
 
     def gather(self, rows: Rows) -> Any:
-        """`fetch`, where it `only_gathers`."""
+        """`fetch`, for a small copy."""
         if not len(rows):
             return Shards(rows=[])
         batch = self.source.read_batch(rows)

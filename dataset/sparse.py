@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from abreast.dataset.checks import Rows, require
-from abreast.dataset.columns import Column, native_order
+from abreast.dataset.columns import Column
 from abreast.dataset.stored import SpanColumn, StoredColumn
 
 _CACHED_POINTERS = 1 << 22  # 32 MB. The row pointers of a larger matrix are read as they are needed.
@@ -21,8 +21,12 @@ class SparseColumn(Column):
         if matrix.ndim != 2:
             raise TypeError(f"A sparse array must have rows and columns, not the shape {matrix.shape}: reshape it.")
         self.matrix, self._dense = matrix.tocsr(), dense
+        if not dense and not self.matrix.has_canonical_format:  # torch needs each row's columns in order, and once.
+            self.matrix = self.matrix.copy()
+            self.matrix.sum_duplicates()
         self.shape, self.dtype = matrix.shape, _sparse_type(matrix.dtype.name, dense)
-        self.row_bytes = matrix.shape[1] * matrix.dtype.itemsize
+        stored = (self.matrix.data.nbytes + self.matrix.indices.nbytes) // max(1, len(self))
+        self.row_bytes = matrix.shape[1] * matrix.dtype.itemsize if dense else stored
 
     def load(self, rows: Rows) -> Column:
         return SparseColumn(self.matrix[rows], self._dense)
@@ -31,7 +35,6 @@ class SparseColumn(Column):
         matrix = self.matrix[rows]
         if self._dense:
             return torch.from_numpy(matrix.toarray())
-        matrix.sum_duplicates()  # torch needs each row's columns in order, and each once.
         pointers, columns, values = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
         return torch.sparse_csr_tensor(pointers, columns, values, matrix.shape, check_invariants=False)
 
@@ -49,15 +52,17 @@ class StoredSparseColumn(SpanColumn):
                 f"{group!r} has the encoding {encoding!r}, and only 'csr_matrix' can be read by row. Pass an array "
                 "inside the group, such as group['X'], or store the matrix with .tocsr()."
             )
-        self._data, self._indices, indptr = (StoredColumn(group[name]) for name in ("data", "indices", "indptr"))
+        self._data, indptr = StoredColumn(group["data"]), StoredColumn(group["indptr"])
+        # SciPy would make a wider copy of narrower indices.
+        self._indices = StoredColumn(group["indices"], np.int32 if group["indices"].dtype.itemsize < 4 else None)
         self._indptr = indptr.load(np.arange(len(indptr))) if len(indptr) <= _CACHED_POINTERS else indptr
         self._dense = dense
         self.name = self._data.name.removesuffix("/data")
         self.shape = tuple(int(size) for size in group.attrs["shape"])
         self.dtype = _sparse_type(self._data.dtype, dense)
-        self.row_bytes = self.shape[1] * self._data.row_bytes
         entries = max(1, len(self._data) // max(1, len(self)))
         self.stored_row_bytes = entries * (self._data.row_bytes + self._indices.row_bytes)
+        self.row_bytes = self.shape[1] * self._data.row_bytes if dense else self.stored_row_bytes
         self.block_rows = max(1, self._data.block_rows // entries)
 
     def read_spans(self, starts: Rows, stops: Rows) -> Column:
@@ -68,7 +73,7 @@ class StoredSparseColumn(SpanColumn):
         )
         first, last = pointers[ends - counts], pointers[ends - 1]
         lengths = np.delete(np.diff(pointers), ends[:-1] - 1)
-        data, indices = (native_order(column.read_spans(first, last).array) for column in (self._data, self._indices))
+        data, indices = (column.read_spans(first, last).array for column in (self._data, self._indices))
         # SciPy trusts these, and would write outside the batch.
         if (lengths < 0).any() or indices.view(f"u{indices.itemsize}").max(initial=0) >= self.shape[1]:
             raise ValueError(f"{self.name} is damaged: its indptr or indices do not fit its shape, {self.shape}.")

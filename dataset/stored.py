@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import weakref
 from abc import abstractmethod
 from collections import deque
@@ -15,6 +16,7 @@ from abreast.dataset.columns import Column, NumpyColumn
 _READ_BYTES = 64 << 20  # Scattered rows are read in pieces of about this size, with the rows between them.
 _BLOCK_BYTES = 64 << 10  # In a file without chunks, reading this much costs about as much as one more call.
 _RECYCLED_BYTES = 1 << 20
+_FIRST_PROCESS = os.getpid()  # tensorstore aborts a forked child that uses it.
 _HDF5_STRING = 3  # h5py.h5t.STRING
 
 
@@ -59,15 +61,15 @@ class SpanColumn(Column):
 
 
 class StoredColumn(SpanColumn):
-    """A zarr array or an HDF5 data set."""
+    """A zarr array or an HDF5 data set, widened to `dtype` as it is read if one is given."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Any, dtype: type | None = None) -> None:
         is_hdf5 = hasattr(array, "asstr")
         self.name = f"{array.file.filename}:{array.name}" if is_hdf5 else str(getattr(array, "store_path", array))
         self.shape = tuple(array.shape)
-        self.row_bytes = self.stored_row_bytes = math.prod(self.shape[1:]) * array.dtype.itemsize
+        self._dtype = np.dtype(object if array.dtype.kind in "OUST" else dtype or array.dtype).newbyteorder("=")
+        self.row_bytes = self.stored_row_bytes = math.prod(self.shape[1:]) * self._dtype.itemsize
         self.block_rows = array.chunks[0] if array.chunks else max(1, _BLOCK_BYTES // max(1, self.row_bytes))
-        self._dtype = np.dtype(object) if array.dtype.kind in "OUST" else array.dtype
         self._array = array.asstr() if is_hdf5 and array.id.get_type().get_class() == _HDF5_STRING else array
         self._direct = is_hdf5 and self._dtype.kind != "O"
         self._tensorstore = None if is_hdf5 else _open_with_tensorstore(array)
@@ -77,11 +79,13 @@ class StoredColumn(SpanColumn):
     def read_spans(self, starts: Rows, stops: Rows) -> NumpyColumn:
         out = self._empty(int((stops - starts).sum()))
         spans = [slice(start, stop) for start, stop in zip(starts.tolist(), stops.tolist()) if stop > start]
-        if self._tensorstore is not None and spans:
+        if self._tensorstore is not None and spans and os.getpid() == _FIRST_PROCESS:
             import tensorstore
 
             joined = tensorstore.concat([self._tensorstore[span] for span in spans], 0).translate_to[0]
-            tensorstore.array(out, copy=False, write=True).write(joined).result()
+            with tensorstore.Batch() as batch:
+                copied = tensorstore.array(out, copy=False, write=True).write(joined, batch=batch)
+            copied.result()
             return NumpyColumn(out)
         first = 0
         for span in spans:
@@ -115,7 +119,7 @@ def _open_with_tensorstore(array: Any) -> Any:
     """
     if type(array.store).__name__ != "LocalStore" or array.dtype.kind not in "biufc" or not array.dtype.isnative:
         return None
-    if importlib.util.find_spec("tensorstore") is None:
+    if importlib.util.find_spec("tensorstore") is None or os.getpid() != _FIRST_PROCESS:
         return None
     import tensorstore
 
