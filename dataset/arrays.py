@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast.dataset.buffers import Buffers
 from abreast.dataset.checks import Rows, whole_number
 from abreast.dataset.columns import Column, NumpyColumn, TensorColumn, from_pandas
 from abreast.dataset.sparse import sparse_column
@@ -27,7 +28,7 @@ def as_column(array: Any) -> Column:
         return NumpyColumn(array)
     if hasattr(array, "iloc"):
         return NumpyColumn(from_pandas(array))
-    if (column := sparse_column(array, dense=True)) is not None:
+    if (column := sparse_column(array, dense=Buffers(spares=8))) is not None:
         return column
     if hasattr(array, "chunks") and type(array).__module__.partition(".")[0] in ("zarr", "h5py"):
         return StoredColumn(array)

@@ -21,6 +21,7 @@ Job = Callable[[], Any]
 Batches = Generator[Any, None, None]
 
 ITERABLE_PREFETCH = 2  # One reader cannot use more, and what is read ahead of a `break` is lost to a generator.
+_STOP_SECONDS = 5  # A fetch that takes longer may be waiting for the consumer, as a read from a queue does.
 _BUSY = object()
 _END = object()
 
@@ -69,7 +70,7 @@ class _Lanes:
             self._stopped = True
         begun = [fetch for fetch in fetches if fetch.future and not fetch.future.cancel()]
         if all(fetch.worker != threading.get_ident() for fetch in begun):  # Else the collector called from a fetch.
-            wait([fetch.future for fetch in begun if fetch.future])
+            wait([fetch.future for fetch in begun if fetch.future], _STOP_SECONDS)
 
     def _submit(self, freed: int = 0) -> None:
         with self._lock:

@@ -89,7 +89,7 @@ class RandomAccessDataset:
         self._thread_safe, self._processes = thread_safe, whole_number("processes", processes, least=0)
         self.seed = int(torch.randint(1 << 62, ())) if seed is None else whole_number("seed", seed, least=0)
         self._seed_is_shared = seed is not None
-        self._devices = 1
+        self._devices, self._is_part = 1, False
         self._position, self._begun = Position(), False
         self._resumed_size: int | None = None
 
@@ -168,7 +168,10 @@ class RandomAccessDataset:
         if not all(map(len, parts)):
             raise ValueError(f"split{fractions} of {self._rows} rows leaves a part empty: give it a larger fraction.")
         rows = [np.sort(part) if self.indices is None else self.indices[np.sort(part)] for part in parts]
-        return [self._view(part, derive_seed("part", self.seed, number)) for number, part in enumerate(rows)]
+        views = [self._view(part, derive_seed("part", self.seed, number)) for number, part in enumerate(rows)]
+        for view in views:
+            view._is_part = True
+        return views
 
     def in_order(self) -> "RandomAccessDataset":
         """An independent view that gives every row once, in the source's order: for evaluation and prediction."""
@@ -189,6 +192,11 @@ class RandomAccessDataset:
         """Makes the next pass go on from `state`, on any number of devices and ranks."""
         if missing := self.state_dict().keys() - state.keys():
             raise ValueError(f"This state lacks {sorted(missing)}: pass what a data set's state_dict() returned.")
+        if self._is_part and state["indices_checksum"] != self._identity()["indices_checksum"]:
+            raise ValueError(
+                "This part of a split has other rows than when the state was saved, so rows that were trained on "
+                "would be held out. Give the data set that is split the same seed= in every run."
+            )
         for name, value in self._identity().items():
             if state["delivered"] and state[name] != value:
                 raise ValueError(

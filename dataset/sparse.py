@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast.dataset.buffers import Buffers
 from abreast.dataset.checks import Rows, require
 from abreast.dataset.columns import Column
 from abreast.dataset.stored import SpanColumn, StoredColumn
@@ -13,11 +14,11 @@ _CACHED_POINTERS = 1 << 22  # 32 MB. The row pointers of a larger matrix are rea
 
 
 class SparseColumn(Column):
-    """A SciPy matrix."""
+    """A SciPy matrix. `dense` has the memory for dense batches, and is `None` for sparse ones."""
 
     in_memory = True
 
-    def __init__(self, matrix: Any, dense: bool = True) -> None:
+    def __init__(self, matrix: Any, dense: Buffers | None) -> None:
         if matrix.ndim != 2:
             raise TypeError(f"A sparse array must have rows and columns, not the shape {matrix.shape}: reshape it.")
         self.matrix, self._dense = matrix.tocsr(), dense
@@ -34,7 +35,7 @@ class SparseColumn(Column):
     def batch(self, rows: Rows) -> torch.Tensor:
         matrix = self.matrix[rows]
         if self._dense:
-            return torch.from_numpy(matrix.toarray())
+            return torch.from_numpy(matrix.toarray(out=self._dense.empty(matrix.shape, matrix.dtype)))
         pointers, columns, values = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
         return torch.sparse_csr_tensor(pointers, columns, values, matrix.shape, check_invariants=False)
 
@@ -45,7 +46,7 @@ class SparseColumn(Column):
 class StoredSparseColumn(SpanColumn):
     """A zarr or HDF5 group with `data`, `indices` and `indptr`."""
 
-    def __init__(self, group: Any, dense: bool = True) -> None:
+    def __init__(self, group: Any, dense: Buffers | None) -> None:
         encoding = group.attrs.get("encoding-type")
         if encoding != "csr_matrix":
             raise TypeError(
@@ -81,7 +82,7 @@ class StoredSparseColumn(SpanColumn):
         return SparseColumn(_scipy().csr_matrix((data, indices, indptr), (len(lengths), self.shape[1])), self._dense)
 
 
-def sparse_column(matrix: Any, dense: bool) -> Column | None:
+def sparse_column(matrix: Any, dense: Buffers | None) -> Column | None:
     """The column for a sparse matrix, or `None` for anything else."""
     if hasattr(matrix, "tocsr"):
         return SparseColumn(matrix, dense)
@@ -91,13 +92,13 @@ def sparse_column(matrix: Any, dense: bool) -> Column | None:
 
 def keep_sparse(matrix: Any) -> Column:
     """For `Arrays`: a sparse matrix whose batches are sparse CSR tensors, instead of dense ones."""
-    column = sparse_column(matrix, dense=False)
+    column = sparse_column(matrix, dense=None)
     if column is None:
         raise TypeError(f"keep_sparse needs a SciPy matrix or a stored CSR group, not a {type(matrix).__name__}.")
     return column
 
 
-def _sparse_type(values: object, dense: bool) -> str:
+def _sparse_type(values: object, dense: Buffers | None) -> str:
     return f"sparse {values}" if dense else f"keep_sparse {values}"
 
 

@@ -3,19 +3,17 @@
 import importlib.util
 import math
 import os
-import weakref
 from abc import abstractmethod
-from collections import deque
 from typing import Any
 
 import numpy as np
 
+from abreast.dataset.buffers import Buffers
 from abreast.dataset.checks import Rows
 from abreast.dataset.columns import Column, NumpyColumn
 
 _READ_BYTES = 64 << 20  # Scattered rows are read in pieces of about this size, with the rows between them.
 _BLOCK_BYTES = 64 << 10  # In a file without chunks, reading this much costs about as much as one more call.
-_RECYCLED_BYTES = 1 << 20
 _FIRST_PROCESS = os.getpid()  # tensorstore aborts a forked child that uses it.
 _HDF5_STRING = 3  # h5py.h5t.STRING
 
@@ -73,11 +71,11 @@ class StoredColumn(SpanColumn):
         self._array = array.asstr() if is_hdf5 and array.id.get_type().get_class() == _HDF5_STRING else array
         self._direct = is_hdf5 and self._dtype.kind != "O"
         self._tensorstore = None if is_hdf5 else _open_with_tensorstore(array)
-        self._spare: deque[np.ndarray] = deque(maxlen=3)
+        self._buffers = Buffers(spares=3)
         self.dtype = NumpyColumn(np.empty(0, self._dtype)).dtype  # Refuses a type that torch lacks.
 
     def read_spans(self, starts: Rows, stops: Rows) -> NumpyColumn:
-        out = self._empty(int((stops - starts).sum()))
+        out = self._buffers.empty((int((stops - starts).sum()), *self.shape[1:]), self._dtype)
         spans = [slice(start, stop) for start, stop in zip(starts.tolist(), stops.tolist()) if stop > start]
         if self._tensorstore is not None and spans and os.getpid() == _FIRST_PROCESS:
             import tensorstore
@@ -95,21 +93,6 @@ class StoredColumn(SpanColumn):
             else:
                 out[target] = self._array[span]
         return NumpyColumn(out)
-
-    def _empty(self, rows: int) -> np.ndarray:
-        """An array whose memory is used again once nothing refers to it. Fresh pages cost as much as decompression."""
-        shape, size = (rows, *self.shape[1:]), rows * self.row_bytes
-        if size < _RECYCLED_BYTES or self._dtype.kind == "O":
-            return np.empty(shape, self._dtype)
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = np.empty(0, np.uint8)
-        if len(memory) < size:
-            memory = np.empty(size + size // 8, np.uint8)
-        lease = np.frombuffer(memory.data[:size], self._dtype)  # Every view of it keeps it alive.
-        weakref.finalize(lease, self._spare.append, memory)
-        return lease.reshape(shape)
 
 
 def _open_with_tensorstore(array: Any) -> Any:

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from abreast import Arrays, ChunkShuffle, Concatenated, RandomAccessDataset, keep_sparse
-from abreast.dataset import sparse, stored
+from abreast.dataset import buffers, sparse, stored
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support", "ignore:zarr v3 autosharding")
 
 ROWS = 60
 MATRIX = (np.arange(ROWS * 5).reshape(ROWS, 5) * (np.random.default_rng(0).random((ROWS, 5)) < 0.4)).astype(np.float32)
@@ -105,7 +105,7 @@ def test_an_epoch_keeps_arrays_aligned_and_batches_are_copies(array, order):
 
 @pytest.mark.parametrize("kind", ["zarr 3", "anndata zarr", "anndata hdf5"])
 def test_the_paths_for_huge_files_give_the_same_rows(kind, tmp_path, monkeypatch):
-    for module, limit in [(stored, "_READ_BYTES"), (stored, "_RECYCLED_BYTES"), (sparse, "_CACHED_POINTERS")]:
+    for module, limit in [(stored, "_READ_BYTES"), (buffers, "_RECYCLED_BYTES"), (sparse, "_CACHED_POINTERS")]:
         monkeypatch.setattr(module, limit, 1)
     source = Arrays(KINDS[kind](tmp_path))
     requests = [[0, 6, 7, 13, 14, 20, 49, 55], range(10), range(10, 20), range(ROWS)]

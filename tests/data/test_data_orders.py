@@ -211,6 +211,15 @@ def test_split_is_disjoint_and_repeatable():
     assert flat(rows_of(valid)) != list(range(180, 200))
 
 
+def test_a_run_cannot_resume_on_another_split():
+    saved, same, other = (numbers(50, batch_size=8, seed=seed).split(0.8, 0.2)[0] for seed in (0, 0, 1))
+    list(saved)
+    same.load_state_dict(saved.state_dict())
+    assert same.epoch == 1
+    with pytest.raises(ValueError, match="same seed="):
+        other.load_state_dict(saved.state_dict())
+
+
 def test_no_rank_gets_fewer_than_the_fewest_rows():
     ranks = [numbers(3, batch_size=4, ranks=lambda rank=rank: (rank, 2)) for rank in range(2)]
     assert [rows_of(data.get_data(fewest_rows=2)) for data in ranks] == [[[0, 1, 2]], [[]]]

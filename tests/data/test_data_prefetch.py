@@ -169,6 +169,23 @@ def test_a_break_cancels_pending_fetches_and_leaves_none_running(pool):
     assert source.read == [0, 1]
 
 
+def test_a_break_does_not_wait_for_good_on_a_fetch_that_waits_for_the_consumer(pool, monkeypatch):
+    monkeypatch.setattr("abreast.dataset.prefetch._STOP_SECONDS", 0.01)
+    begun, release, released = threading.Event(), threading.Event(), []
+
+    def batches():
+        yield 0
+        begun.set()
+        released.append(release.wait(PATIENCE))
+
+    for _ in prefetch_iterable(batches(), pool):
+        assert begun.wait(PATIENCE)
+        break
+    release.set()
+    settle(pool)
+    assert released == [True]
+
+
 def test_ctrl_c_with_a_live_iterator_ends_the_process():
     script = """if True:
         import itertools, time
