@@ -10,6 +10,12 @@ import torch
 _torch = ctypes.PyDLL(torch._C.__file__)
 _set_openmp = getattr(_torch, "omp_set_num_threads", int)
 _swap_mkl = getattr(_torch, "MKL_Set_Num_Threads_Local", int)
+_end_team = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", int)
+
+
+def release_cores() -> None:
+    """Ends this thread's idle OpenMP workers. After a kernel they spin for milliseconds, on cores that others need."""
+    _end_team(1)  # omp_pause_soft
 
 
 class CoreLimit:

@@ -1,7 +1,7 @@
-"""Gives a fetch its own random generator, so that it never disturbs the draws of the model that trains meanwhile.
+"""Gives a fetch or a shard its own random generator, so that draws do not depend on how threads interleave.
 
 torch's CPU generator is one object for the whole process. Here each operator that draws gets one more kernel, under a
-dispatch key that only fetching threads switch on, and that kernel passes the thread's generator. Every other operator
+dispatch key that only those threads switch on, and that kernel passes the thread's generator. Every other operator
 falls through in C++, so code that never draws pays nothing, where a `TorchFunctionMode` would tax each call.
 """
 
@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-_KEY_NAME = "CustomRNGKeyId"
+# Torch leaves this key unused. "CustomRNGKeyId" counts as a backend, and would replace other operators' kernels too.
+_KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 
@@ -88,7 +89,8 @@ def _drawing_operators() -> list[Any]:
 
 def _draw(operator: Any, *args: Any, **kwargs: Any) -> Any:
     draws = _thread.draws
-    on_cpu = all(value.is_cpu for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    on_cpu = all(tensor.is_cpu and not tensor._python_dispatch for tensor in tensors)  # Not torch.compile's stand-ins.
     given = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
     if draws is not None and on_cpu and not given:
         kwargs["generator"] = draws.generator

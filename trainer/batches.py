@@ -47,7 +47,7 @@ def count_rows(batch: Any) -> int | None:
     if isinstance(batch, Shards):
         parts = batch.rows or [count_rows(part) for part in batch]
         return None if None in parts else sum(filter(None, parts))
-    counts = {_length(field) for field in _row_fields(batch)}
+    counts = set(map(_length, _row_fields(batch)))
     if not counts:
         return 0 if batch is None or children(batch) == [] else None
     return counts.pop() if len(counts) == 1 else None
@@ -118,7 +118,10 @@ def _row_fields(node: Any, top: bool = True) -> list[Any]:
     values = _fields(node, top)
     if values is None:
         return [node] if _has_rows(node) else []
-    return [field for value in values for field in _row_fields(value, top=False)]
+    fields = []
+    for value in values:
+        fields += [value] if type(value) is Tensor and value.ndim else _row_fields(value, top=False)
+    return fields
 
 
 def _fields(node: Any, top: bool) -> list[Any] | None:

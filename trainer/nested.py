@@ -66,4 +66,7 @@ def tensors_in(node: Any) -> list[Tensor]:
     """Every tensor in `node`, in the order that `map_tensors` visits them."""
     if isinstance(node, Tensor):
         return [node]
-    return [tensor for value in children(node) or () for tensor in tensors_in(value)]
+    tensors = []
+    for value in children(node) or ():
+        tensors += [value] if isinstance(value, Tensor) else tensors_in(value)
+    return tensors

@@ -41,11 +41,11 @@ class EagerPass:
         replica: Replica,
         shard: Shard,
         autocast: torch.dtype | None = None,
-        layout: AbstractContextManager[Any] = nullcontext(),
+        layout: AbstractContextManager[Any] | None = None,
         may_compile: bool = False,
     ) -> None:
         self.loss, self.loss_fn, self.replica, self.shard = loss, loss_fn, replica, shard
-        self._autocast, self._layout, self._may_compile = autocast, layout, may_compile
+        self._autocast, self._layout, self._may_compile = autocast, layout or nullcontext(), may_compile
         self._roots: Sequence[Tensor] = ()
 
     def forward(self) -> Result | WholeBatch:
@@ -59,11 +59,10 @@ class EagerPass:
         return result
 
     def autocast(self) -> AbstractContextManager[Any]:
-        kind = self.replica.device.type
-        if self._autocast is None and not torch.is_autocast_enabled(kind):
+        if self._autocast is None:
             return nullcontext()
         # The cache of cast weights belongs to the process, so one thread would clear or outdate another's.
-        return torch.autocast(kind, self._autocast, enabled=self._autocast is not None, cache_enabled=False)
+        return torch.autocast(self.replica.device.type, self._autocast, cache_enabled=False)
 
     def graph(self) -> list[Any]:
         return nodes_of(self._roots)
@@ -91,7 +90,7 @@ class EagerPass:
 
 
 def cores_for_each(passes: Sequence[Pass]) -> int:
-    """Passes on the CPU divide its cores. They do without threads too, since kernels add in an order that depends on it."""
+    """Passes on the CPU divide its cores, without threads too: the order in which kernels add depends on it."""
     return max(1, torch.get_num_threads() // max(1, sum(run.replica.device.type == "cpu" for run in passes)))
 
 

@@ -152,7 +152,7 @@ class Trainer:
         return state, ReplicateEngine(state, self.devices, self.config)
 
     def _validate(self, batch: Any, loss_fn: LossFn | None, model: nn.Module) -> Result:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch._C._DisableAutocast():
             if model is self.model:
                 return self._engine.validate(batch, loss_fn or self.loss_fn)
             if self._stand_in is None or self._stand_in[0].model is not model:
@@ -171,7 +171,8 @@ def train_batch(trainer: Trainer, batch: Any, *, loss_fn: LossFn | None = None) 
         trainer._has_warned_of_eval = True
         warnings.warn("The model is training in eval mode, with no dropout. Call model.train() first.", stacklevel=2)
     tally = update.before_batch(trainer.optimizers)
-    result, tally = trainer._engine.train(batch, loss_fn or trainer.loss_fn, tally)
+    with torch._C._DisableAutocast():  # The caller's would reach only the shards that run on its thread.
+        result, tally = trainer._engine.train(batch, loss_fn or trainer.loss_fn, tally)
     update.after_batch(tally)
     trainer.timings.forward_backward += time.perf_counter() - start
     return result.output()

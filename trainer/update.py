@@ -61,31 +61,34 @@ class Update:
         had = [(p.grad, before != after) for p, before, after in states if before is not None and id(p) in own]
         return bool(had) and all(grad is None or (edited and not grad.any()) for grad, edited in had)
 
-    def sync(self) -> bool:
-        """Leaves the gradient of the weighted mean in `.grad`. `False` means that there was no weight."""
+    def sync(self) -> None:
+        """Leaves the gradient of the weighted mean in `.grad`."""
+        if not self._synced and (tally := self._divide()):
+            weight = float(tally.weight)
+            self.after_batch(Tally(tally.scale, weight, tally.scale * weight), synced=True)  # It can be added to again.
+
+    def _divide(self) -> Tally | None:
+        """`None` means that there was no weight."""
         if self._tally is None or self._synced:
-            return self._synced
+            return self._tally
         tally = self._engine.reduce(self._tally)
         weight = float(tally.weight)  # On a GPU this waits for the last forward pass, while backward keeps it busy.
         if not weight:
             self.discard()
-            return False
-        trained = [parameter for parameter in self._engine.parameters if parameter.grad is not None]
+            return None
         factor = float(tally.unit) / (tally.scale * weight)
-        if factor != 1 and trained:
-            torch._foreach_mul_(_gradients(trained), factor)
-        for parameter in trained:
-            run_hooks(parameter)
-        # With this unit, the mean can be added to again.
-        self.after_batch(Tally(tally.scale, weight, tally.scale * weight), synced=True)
-        return True
+        if factor != 1 and (gradients := _gradients(self._engine.parameters)):
+            torch._foreach_mul_(gradients, factor)
+        run_hooks(self._engine.parameters)
+        return tally
 
     def step(self, optimizers: Sequence[Optimizer]) -> bool:
         stepped = _parameters(optimizers)
-        if not set(map(id, self._engine.parameters)).issuperset(id(p) for p in stepped if p.grad is not None):
+        strangers = set(map(id, stepped)).difference(map(id, self._engine.parameters))
+        if strangers and any(id(p) in strangers and p.grad is not None for p in stepped):
             raise ValueError("An optimizer has gained a parameter that is not the model's. Add it to the model first.")
         try:
-            if self._tally is None or all(map(self.was_cleared, optimizers)) or not self.sync():
+            if self._tally is None or all(map(self.was_cleared, optimizers)) or not self._divide():
                 return False
             gradients = _gradients(stepped)
             self.norm.set(gradients, later=all(map(_leaves_gradients_alone, optimizers)))

@@ -6,11 +6,12 @@ import functools
 import gc
 import io
 import itertools
+import pickle
 import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from operator import is_
 from typing import Any
 
@@ -23,18 +24,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 from abreast.trainer.batches import PLAIN
 from abreast.trainer.unchanged import Unchanged
 
-# Each watched value costs about 25 ns a batch, and an array its comparison. A 200-module model has about 6,000 values.
+# A watched value costs about 25 ns a batch, and an array its comparison. A 200-module model has about 6,000 values.
 MOST_VALUES = 200_000
 MOST_ARRAY_BYTES = 2**20
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _STANDARD_HOLDERS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.ChainMap)
+_IMPLIED_WORDS = frozenset({"__call__", "__getattr__", "__getitem__", "__len__", "__float__", "__mul__", "__rmul__"})
+_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "asdict", "attrgetter"})
 _serials = WeakIdKeyDictionary()  # A tensor's id and address both come back once it is freed. Its serial does not.
 _next_serial = itertools.count().__next__
 
 
 class Watch:
     """A snapshot of what `root` reaches: attributes, items, closures, and the globals and classes of the user's code.
+
+    Of a Python module, a trainer, a class's methods and a method's `self`, it reaches only what that code names. So
+    the counters and logs of a loop that happens to live beside the loss function are not taken for part of the step.
 
     Attributes:
         digest: Equal for two snapshots in which every value is equal.
@@ -57,15 +63,15 @@ class Watch:
         self._tensors: list[Tensor] = []
         self._lookups: list[Callable[[], Any]] = []  # Their results are compared by identity,
         self._readings: list[Callable[[], Any]] = []  # and these by value.
-        self._words: set[str] = set()  # The names in the user's code.
-        self._namespaces: dict[int, tuple[str, Any, set[str]]] = {}  # Of these, only what the code names is watched.
+        self._words = set(_IMPLIED_WORDS)  # The names in the user's code.
+        self._unnamed: list[tuple[str, Callable[[str], Any], set[str]]] = []  # Attributes that no code has named yet.
         self._queue = collections.deque([(name, root)])
         while self._queue and len(self._values) < MOST_VALUES:
             self._visit(*self._queue.popleft())
             if not self._queue:
-                self._visit_named_attributes()
+                self._queue_named_attributes()
         if self._queue:
-            self.blind_spot = f"{name} reaches over {MOST_VALUES:,} Python values, such as {self._queue[0][0]}"
+            self.blind_spot = f"{name} reaches over {MOST_VALUES:,} Python values"
         self.digest = hash(tuple(self._values))
         self._same_contents = Unchanged(self._containers, self._tensors)
         self._found = [lookup() for lookup in self._lookups]
@@ -92,10 +98,11 @@ class Watch:
             self._values.append(f"again {self._seen[id(value)][0]}")
         else:
             self._seen[id(value)] = len(self._values), value
-            self._values.append(self._open(name, value))
+            self._values.append(self._open_data(name, value) or self._open_code(name, value) or self._open(name, value))
 
-    def _open(self, name: str, value: Any) -> str:
-        """Queues what `value` holds, and describes `value` itself."""
+    # Each of the next three queues what a value of its kinds holds, and describes the value itself.
+
+    def _open_data(self, name: str, value: Any) -> str | None:
         if isinstance(value, Tensor):
             self._tensors.append(value)
             place = (value.data_ptr(), value.stride()) if value.layout == torch.strided else None
@@ -105,81 +112,105 @@ class Watch:
             items = value.items() if isinstance(value, dict) else enumerate(value)
             self._queue.extend((f"{name}[{key!r}]", item) for key, item in itertools.islice(items, MOST_VALUES))
             if type(value).__module__ not in ("builtins", "collections") and hasattr(value, "__dict__"):
-                self._open_object(name, value)
+                self._queue_attributes(name, value)
             return f"{id(type(value))} {list(value) if isinstance(value, dict) else len(value)}"
         if isinstance(value, np.ndarray) and value.nbytes > MOST_ARRAY_BYTES:
             self.blind_spot = f"{name} is a NumPy array of over {MOST_ARRAY_BYTES // 2**20} MiB"
-        elif reading := _reading(value):
+            return "large array"
+        if reading := _reading(value):
             self._readings.append(reading)
             return f"reading {hash(reading())}"
-        elif isinstance(value, types.FunctionType):
-            self._open_function(name, value)
+        return None
+
+    def _open_code(self, name: str, value: Any) -> str | None:
+        if isinstance(value, types.FunctionType):
+            self._queue_function(name, value)
             return f"function {id(value.__code__)}"
-        elif isinstance(value, (types.MethodType, functools.partial, property, staticmethod, classmethod)):
-            self._queue.extend((name, part) for part in gc.get_referents(value) if not isinstance(part, type))
-            return type(value).__name__
-        elif isinstance(value, types.CellType):
+        if isinstance(value, types.MethodType):
+            self._queue.extend([("self", value.__self__), (name, value.__func__)])
+        elif isinstance(value, (types.CellType, functools.partial, property, staticmethod, classmethod)):
             self._containers.append(value)
-            self._queue.extend((name, content) for content in gc.get_referents(value))
-            return "cell"
+            self._queue.extend((name, part) for part in gc.get_referents(value))
         elif isinstance(value, type):
             if self._is_users(value.__module__):
-                self._containers += gc.get_referents(vars(value))
-                self._queue.extend((value.__name__, base) for base in value.__bases__)
-                self._queue.extend((f"{value.__name__}.{key}", part) for key, part in vars(value).items() if _runs(key))
+                self._queue_class(value)
+            return f"class {id(value)}"
         elif isinstance(value, types.ModuleType):
             if self._is_users(value.__name__):
-                self._namespaces[id(value)] = name, value, set()
-        elif isinstance(value, torch.Generator):
+                self._await_names(name, vars(value))
+            return f"module {id(value)}"
+        else:
+            return None
+        return type(value).__name__
+
+    def _open(self, name: str, value: Any) -> str:
+        package = type(value).__module__.partition(".")[0]
+        if isinstance(value, torch.Generator):
             self.reaches_a_generator = True
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.blind_spot = f"{name} is an iterator"
-        elif (package := type(value).__module__.partition(".")[0]) == "abreast":
-            self._namespaces[id(value)] = name, value, set()
+        elif package == "abreast":
+            public = {word for word in dir(value) if word[0] != "_" and not callable(getattr(type(value), word, None))}
+            self._unnamed.append((name, functools.partial(getattr, value), public))
+        elif name == "self" and self._is_wholly_users(type(value)) and hasattr(value, "__dict__"):
+            self._queue.append((name, type(value)))
+            self._await_names(name, vars(value))
         elif isinstance(value, _STANDARD_HOLDERS) or not (
             package in sys.stdlib_module_names or isinstance(value, (Dataset, DataLoader))
         ):
-            self._open_object(name, value)
+            self._queue_attributes(name, value)
             if isinstance(value, nn.Module):
                 self.modules.append(value)
-            if self._containers[-1] is not value:
+            if hasattr(value, "__dict__"):
                 return f"instance {id(type(value))}"
         return f"object {id(value)}"
 
-    def _open_object(self, name: str, value: Any) -> None:
+    def _queue_attributes(self, name: str, value: Any) -> None:
         self._queue.append((name, type(value)))
         if hasattr(value, "__dict__"):
             self._containers.append(vars(value))
-            for key, part in vars(value).items():
-                self._queue.append((name if key in ("_modules", "_parameters", "_buffers") else f"{name}.{key}", part))
-        else:
+            self._queue.extend((f"{name}.{key}", part) for key, part in vars(value).items())
+        if not hasattr(value, "__dict__") or hasattr(value, "__slots__"):
             self._containers.append(value)
             self._queue.extend((name, part) for part in gc.get_referents(value))
 
-    def _open_function(self, name: str, function: types.FunctionType) -> None:
+    def _queue_class(self, kind: type) -> None:
+        self._containers += gc.get_referents(vars(kind))
+        self._queue.extend((kind.__name__, base) for base in kind.__bases__)
+        parts = {key: part for key, part in vars(kind).items() if not key.startswith("__") or key in _IMPLIED_WORDS}
+        # A library's base class may call any method that the user overrides.
+        methods = {key for key, part in parts.items() if callable(part) and self._is_wholly_users(kind)}
+        self._await_names(kind.__name__, vars(kind), methods)
+        self._queue.extend((f"{kind.__name__}.{key}", part) for key, part in parts.items() if key not in methods)
+
+    def _queue_function(self, name: str, function: types.FunctionType) -> None:
         code = function.__code__
-        cells = zip(code.co_freevars, function.__closure__ or ())
+        self._queue.extend(zip(code.co_freevars, function.__closure__ or ()))  # In a library's decorator too.
         if not self._is_users(function.__globals__.get("__name__", "")):
-            # A library's decorator holds the user's function in its closure.
-            self._queue.extend((name, cell) for _, cell in cells)
             return
-        self._queue.extend(cells)
         self._queue.extend((f"a default of {name}", part) for part in (function.__defaults__, function.__kwdefaults__))
-        self._containers.append(vars(function))
-        self._queue.extend((f"{name}.{key}", part) for key, part in vars(function).items())
+        self._queue.append((name, vars(function)))
         words = _words(code)
         self._words |= words
         for word in sorted(words & function.__globals__.keys()):
-            self._lookups.append(functools.partial(function.__globals__.get, word))
-            self._queue.append((word, function.__globals__[word]))
+            self._look_up(word, function.__globals__.get, word)
 
-    def _visit_named_attributes(self) -> None:
-        for name, owner, done in self._namespaces.values():
-            for word in sorted(self._words - done):
-                done.add(word)
-                if not word.startswith("__") and not isinstance(getattr(owner, word, self._visit), types.MethodType):
-                    self._lookups.append(functools.partial(getattr, owner, word, None))
-                    self._queue.append((f"{name}.{word}", getattr(owner, word)))
+    def _await_names(self, name: str, table: Mapping[str, Any], keys: Iterable[str] | None = None) -> None:
+        self._unnamed.append((name, table.get, {key for key in table if key[:2] != "__"} if keys is None else {*keys}))
+
+    def _queue_named_attributes(self) -> None:
+        for name, get, unnamed in self._unnamed:
+            named = unnamed & self._words if _ANY_ATTRIBUTE.isdisjoint(self._words) else set(unnamed)
+            unnamed -= named
+            for word in sorted(named):
+                self._look_up(f"{name}.{word}", get, word)
+
+    def _look_up(self, name: str, get: Callable[[str], Any], word: str) -> None:
+        self._lookups.append(functools.partial(get, word))
+        self._queue.append((name, get(word)))
+
+    def _is_wholly_users(self, kind: type) -> bool:
+        return all(self._is_users(base.__module__) for base in kind.__mro__[:-1])
 
     def _is_users(self, module: str) -> bool:
         package = module.partition(".")[0]
@@ -193,16 +224,9 @@ def _reading(value: Any) -> Callable[[], Any] | None:
     """A way to read an object whose state is not made of Python objects."""
     if isinstance(value, np.ndarray):
         return lambda: (value.shape, value.dtype, value.tobytes())
-    if isinstance(value, np.random.Generator):
-        return lambda: repr(value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        return lambda: (value.get_state()[1].tobytes(), value.get_state()[2:])  # type: ignore[literal-required, index]
+    if isinstance(value, (np.random.Generator, np.random.RandomState)):
+        return lambda: pickle.dumps(value)
     return value.getstate if type(value) is random.Random else None
-
-
-def _runs(attribute: str) -> bool:
-    """Whether a class attribute can take part in a step."""
-    return not attribute.startswith("__") or attribute in ("__call__", "__getattr__", "__getitem__")
 
 
 def _words(code: types.CodeType) -> set[str]:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.loss import _Loss
 
-from abreast.config.cores import CoreLimit
+from abreast.config.cores import CoreLimit, release_cores
 from abreast.dataset.draws import OwnDraws
 from abreast.trainer.dispatch import Dispatcher, Turns
 from abreast.trainer.passes import Pass, cores_for_each
@@ -21,6 +21,7 @@ from abreast.trainer.watch import Watch
 T = TypeVar("T")
 EndOfForward = Callable[[Callable[[], bool]], None]  # Takes a test of whether backward reenters forward code.
 Job = Callable[[int, EndOfForward], T]
+RunWave = Callable[[Sequence[Pass], Job[Any]], list[Any]]
 
 
 class Waves:
@@ -34,47 +35,49 @@ class Waves:
         self._dispatcher = Dispatcher(executor) if executor and devices > 1 else None
         self._draws = [OwnDraws(0) for _ in range(devices - 1)]
 
-    def run(self, passes: Sequence[Pass], job: Job[T], threaded: bool, in_turns: bool) -> list[T]:
-        """Calls `job(index, end_of_forward)` for each pass, and waits for all.
+    def in_order(self, passes: Sequence[Pass], job: Job[T]) -> list[T]:
+        """Calls `job(index, end_of_forward)` for each pass, on the calling thread."""
+        contexts = self._contexts(passes)
+        results = [_call(job, passes, index, own, _no_one_waits) for index, own in enumerate(contexts)]
+        self._move_on(passes)
+        return results
 
-        With `in_turns`, a job begins only when the one before it has ended its forward pass.
-        """
+    def on_threads(self, passes: Sequence[Pass], job: Job[T], in_turns: bool) -> list[T]:
+        """The same, side by side. With `in_turns`, a job begins when the one before it has ended its forward pass."""
+        if self._dispatcher is None or len(passes) == 1:
+            return self.in_order(passes, job)
         results: list[Any] = [None] * len(passes)
         contexts = self._contexts(passes)
-        dispatcher = self._dispatcher if threaded and len(passes) > 1 else None
-        turns = Turns(len(passes)) if dispatcher and in_turns else None
+        turns = Turns(len(passes)) if in_turns else None
 
-        def end_of_forward(index: int, reenters: Callable[[], bool]) -> None:
-            if turns and index < len(passes) - 1 and not reenters():
-                turns.end(index)
+        def run(index: int) -> None:
+            def end_of_forward(reenters: Callable[[], bool]) -> None:
+                if turns and index < len(passes) - 1 and not reenters():
+                    turns.end(index)
 
-        def run_one(index: int) -> None:
             try:
                 if turns is None or turns.begin(index):
-                    with ExitStack() as stack:
-                        for context in contexts[index]:
-                            stack.enter_context(context)
-                        results[index] = job(index, functools.partial(end_of_forward, index))
-            except Exception as error:
-                error.add_note(f"Raised in shard {index} of {len(passes)}, on {passes[index].replica.slot}.")
-                raise
+                    results[index] = _call(job, passes, index, contexts[index], end_of_forward)
             finally:
                 if turns:
                     turns.end(index)
 
-        jobs = [functools.partial(run_one, index) for index in range(len(passes))]
-        if dispatcher:
-            dispatcher.run(jobs, turns.stop if turns else lambda: None)
-        else:
-            for one in jobs:
-                one()
-        if any(draws.drew for draws in self._draws[: len(passes) - 1]):
-            torch.rand(())  # Or they would draw the same again, if the first pass drew nothing.
+        if passes[0].replica.device.type == "cpu" and cores_for_each(passes) == 1:  # A larger share uses them.
+            release_cores()
+        jobs = [functools.partial(run, index) for index in range(len(passes))]
+        self._dispatcher.run(jobs, turns.stop if turns else lambda: None)
+        self._move_on(passes)
         return results
+
+    def _move_on(self, passes: Sequence[Pass]) -> None:
+        """If the first pass drew nothing, the others would draw the same again."""
+        if len(passes) > 1 and any(draws.drew for draws in self._draws[: len(passes) - 1]):
+            torch.rand(())
 
     def _contexts(self, passes: Sequence[Pass]) -> list[list[Any]]:
         contexts: list[list[Any]] = []
-        for device in (run.replica.device for run in passes):
+        for run in passes:
+            device = run.replica.device
             if device.type == "cuda":
                 contexts.append([torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device))])
             else:
@@ -86,6 +89,23 @@ class Waves:
                 draws.drew = False
                 context.append(draws)
         return contexts
+
+
+def _call(job: Job[T], passes: Sequence[Pass], index: int, contexts: list[Any], end_of_forward: EndOfForward) -> T:
+    try:
+        if not contexts:
+            return job(index, end_of_forward)
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            return job(index, end_of_forward)
+    except Exception as error:
+        error.add_note(f"Raised in shard {index} of {len(passes)}, on {passes[index].replica.slot}.")
+        raise
+
+
+def _no_one_waits(reenters: Callable[[], bool]) -> None:
+    pass
 
 
 def share_state(passes: Sequence[Pass]) -> bool:

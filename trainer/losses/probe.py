@@ -19,7 +19,6 @@ from abreast.trainer.replicas.replica import Replica
 from abreast.trainer.replicas.transfer import Gradients, move
 
 MOST_ROWS = 16
-CUT = 2  # The probe's rows are split here: the first row twice, since losses often squeeze or fail on a lone row.
 
 
 class Probe:
@@ -30,7 +29,9 @@ class Probe:
         assert batch.rows is not None and like.shard.rows is not None
         count = min(batch.rows, max(like.shard.rows, 4), MOST_ROWS)  # About a shard at most, so that it fits.
         spread = [round(index * (batch.rows - 1) / max(count - 1, 1)) for index in range(count)]
-        self.rows = [0, *spread, *spread[-1:] * (count < 3)]
+        # A part is one row twice, since losses often squeeze a lone row or fail on it. Either may happen to be average.
+        self.rows = rows = [spread[0], *spread, spread[-1]] + spread[-1:] * (count == 1)
+        self.splits = [rows[:2], rows[2:]], [rows[:-2], rows[-2:]]
         sizes = [p.element_size() for p in scratch.parameters if p.is_floating_point()]
         # GPUs convolve in TF32, and pick kernels by batch size.
         self.tolerance = {2: 0.1, 8: 1e-6}.get(min(sizes, default=4), 1e-2 if scratch.device.type == "cuda" else 1e-3)
@@ -86,7 +87,7 @@ class _ConstantDraws(TorchDispatchMode):
             given["p"] = 0.0
         if "generator" in given:
             given["generator"] = None  # The user's own must not move.
-        result = func(*(given.pop(key) for key in names[: len(args)]), **given)
+        result = func(*[given[key] for key in names[: len(args)]], **{key: given[key] for key in kwargs})
         if name == "randperm":
             return result.copy_(torch.arange(len(result)))
         if name == "bernoulli":

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from abreast.trainer.losses.probe import CUT, Probe, distance, norm
+from abreast.trainer.losses.probe import Probe, distance, norm
 from abreast.trainer.losses.result import Result
 from abreast.trainer.replicas.transfer import Gradients, add_into
 
@@ -31,9 +31,11 @@ def check_split(probe: Probe) -> None:
 
 
 def _judge(probe: Probe) -> str | None:
-    parts = [probe.rows[:CUT], probe.rows[CUT:]]
-    whole, split = _measure(probe, [probe.rows]), _measure(probe, parts)
-    if _agree(probe, whole, split):
+    whole = _measure(probe, [probe.rows])
+    for parts in probe.splits:
+        if not _agree(probe, whole, split := _measure(probe, parts)):
+            break
+    else:
         return None
     if not all(_agree(probe, whole, _measure(probe, [rows])) for rows in probe.reorderings()):
         return None
@@ -51,8 +53,8 @@ def _judge(probe: Probe) -> str | None:
 def _measure(probe: Probe, parts: list[list[int]], summed: bool = False) -> _Measure:
     runs = [(result, gradient) for result, gradient in map(probe.run, parts) if isinstance(result, Result)]
     total = sum(float(result.weight) for result, _ in runs)
-    losses: Gradients = [None]
-    gradients: Gradients = [None] * len(runs[0][1])
+    losses: Gradients = []
+    gradients: Gradients = []
     loss_size = gradient_size = 0.0
     for result, gradient in runs:
         if share := 1.0 if summed else float(result.weight) / total:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from abreast.trainer.losses.probe import CUT, Probe, distance, norm
+from abreast.trainer.losses.probe import Probe, distance, norm
 from abreast.trainer.losses.result import Result, read_result
 from abreast.trainer.output import WholeBatch
 from abreast.trainer.passes import EagerPass, require_gradient
@@ -26,7 +26,7 @@ def find_shared_scalars(probe: Probe | None) -> set[int]:
         return part.tensors
 
     shared = set()
-    runs = map(tensors, (probe.rows, probe.rows[:CUT], probe.rows[CUT:], probe.reorderings()[1]))
+    runs = map(tensors, (probe.rows, *probe.splits[0], probe.reorderings()[1]))
     for position, values in enumerate(zip(*runs)):
         if values[0].dim():
             continue

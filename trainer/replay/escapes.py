@@ -1,5 +1,6 @@
 """Catches what a recording of operators would miss: values that pass through Python."""
 
+import gc
 import os
 import random
 import sys
@@ -78,11 +79,15 @@ class PythonCalls:
 
     def __enter__(self) -> "PythonCalls":
         self._numpy, self._profile = _numpy_state(), sys.getprofile()
+        self._collects = gc.isenabled()
+        gc.disable()  # The collector's callbacks and finalisers are not the step's.
         sys.setprofile(self._note)
         return self
 
     def __exit__(self, kind: Any, *error: object) -> None:
         sys.setprofile(None)
+        if self._collects:
+            gc.enable()
         if hasattr(self._profile, "enable"):  # cProfile
             self._profile.enable()  # type: ignore[union-attr]
         elif callable(self._profile):

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from operator import is_
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim import optimizer as torch_optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast.trainer.replay import cuda
 from abreast.trainer.unchanged import Unchanged
@@ -20,13 +20,13 @@ class FusedUpdates:
     """Steps `SGD`, `Adam` and `AdamW`. It reads their settings at every step, so any schedule works."""
 
     def __init__(self) -> None:
-        self._groups = WeakIdKeyDictionary()
+        self._groups: WeakKeyDictionary[Optimizer, dict[int, _Group]] = WeakKeyDictionary()
 
     def step(self, optimizer: Optimizer) -> bool:
         """`False` means that `optimizer.step()` must do it: it is another kind, has hooks, or has state to create."""
         if type(optimizer) not in (SGD, Adam, AdamW) or _has_hooks(optimizer):
             return False
-        groups = self._groups.setdefault(optimizer, {})
+        groups = self._groups.get(optimizer) or self._groups.setdefault(optimizer, {})
         calls = []
         for index, settings in enumerate(optimizer.param_groups):
             parameters = [parameter for parameter in settings["params"] if parameter.grad is not None]
@@ -61,7 +61,8 @@ class _Group:
                     state[name] = state[name].to(parameter.device, torch.float32)
                 elif state[name].stride() != parameter.stride():
                     state[name] = torch.empty_like(parameter).copy_(state[name])
-        self._lists = {name: [state.get(name) for state in states] for name in self._names}
+        self._lists: dict[str, Any] = {name: [state.get(name) for state in states] for name in self._names}
+        self._ones = list(map(torch.ones_like, self._lists.get("step", ()))) if self._usable else []
         self._strides = [parameter.stride() for parameter in parameters]
         self._unchanged = Unchanged([optimizer.state, *states], parameters)
         self._capturer = cuda.capturer_for(parameters[0].device) if parameters else None
@@ -80,7 +81,7 @@ class _Group:
     def step(self, settings: dict[str, Any], gradients: list[Any]) -> None:
         if not gradients:
             return
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             if self._capturer is None:
                 self._kernel(settings, gradients, float(settings["lr"]))
             else:
@@ -103,14 +104,14 @@ class _Group:
             self._kernel(settings, gradients, float(settings["lr"]))
 
     def _kernel(self, settings: dict[str, Any], gradients: list[Tensor], rate: Any) -> None:
-        lists: dict[str, Any] = self._lists
+        lists = self._lists
         common = {"lr": rate, "weight_decay": settings["weight_decay"], "maximize": settings["maximize"]}
         if "betas" not in settings:
             momentum = {name: settings[name] for name in ("momentum", "dampening", "nesterov")}
             buffers = lists.get("momentum_buffer", [])
             torch._fused_sgd_(self._parameters, gradients, buffers, is_first_step=False, **common, **momentum)
             return
-        torch._foreach_add_(lists["step"], 1)
+        torch._foreach_add_(lists["step"], self._ones)
         kernel = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
         beta1, beta2 = map(float, settings["betas"])
         moments = [lists.get(name, []) for name in (*_ADAM_STATE, "step")]

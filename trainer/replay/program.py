@@ -1,7 +1,6 @@
 """Turns a recording into two plain Python functions, which call the operators one after another."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -42,11 +41,8 @@ def build(recording: Recording, kind: Literal["direct", "compiled", "checking"])
             if dead := [name for name in dict.fromkeys(used) if name not in live and name not in constants]:
                 written.append(f"del {', '.join(dead)}")
             live.update(used)
-            arguments = [*map(text, call.args), *(f"{key}={text(value)}" for key, value in call.kwargs.items())]
-            if any(not key.isidentifier() or key == "from" for key in call.kwargs):
-                arguments[len(call.args) :] = [
-                    f"**{{{', '.join(f'{k!r}: {text(v)}' for k, v in call.kwargs.items())}}}"
-                ]
+            keywords = ", ".join(f"{key!r}: {text(value)}" for key, value in call.kwargs.items())
+            arguments = [*map(text, call.args), *[f"**{{{keywords}}}"] * bool(keywords)]
             target = text(tree_map(lambda name: name or Name("_"), call.results)) if _names(call.results) else "_"
             written.append(f"{target} = {text(_callable(call.operator, kind))}({', '.join(arguments)})")
         return written[::-1]
@@ -55,22 +51,17 @@ def build(recording: Recording, kind: Literal["direct", "compiled", "checking"])
     needed = _names(([(call.args, call.kwargs) for call in backward], gradients))
     saved = [name for name in dict.fromkeys(needed) if name in made]
     unpack = [f"{text(saved)} = saved", *["saved.clear()"] * (kind != "compiled")]
-    functions = {
-        f"forward({', '.join(recording.inputs)})": [
-            *lines(forward, (outputs, saved)),
-            f"return {text([outputs, saved])}",
-        ],
-        f"backward(saved, {recording.seed or '_'})": [
-            *unpack,
-            *lines(backward, gradients),
-            f"return {text(gradients)}",
-        ],
-    }
-    source = "\n".join(f"def {head}:\n    " + "\n    ".join(body) for head, body in functions.items())
+    guard = "if True:" if kind == "compiled" else f"with {text(torch._C._AutoDispatchBelowADInplaceOrView)}():"
+    source = _function(
+        f"forward({', '.join(recording.inputs)})", guard, lines(forward, (outputs, saved)), text([outputs, saved])
+    )
+    source += _function(
+        f"backward(saved, {recording.seed or '_'})", guard, unpack + lines(backward, gradients), text(gradients)
+    )
     exec(compile(source, "<abreast replay>", "exec"), constants)
     if kind == "compiled":
         return Program(*(torch.compile(constants[name], dynamic=False, fullgraph=True) for name in Program._fields))
-    return Program(*(_below_autograd(constants[name]) for name in Program._fields))
+    return Program(*(constants[name] for name in Program._fields))
 
 
 def _simplify(
@@ -83,6 +74,7 @@ def _simplify(
     calls = recording.forward + recording.backward
     reshaped = {call.args[0] for call in calls if torch.Tag.inplace_view in call.operator.tags}
     same: dict[Any, Name] = {}
+    transposes: dict[Name, Name] = {}
     kept: dict[int, Call] = {}
     for index, call in enumerate(calls):
         args, kwargs = tree_map(lambda x: same.get(x, x) if isinstance(x, Name) else x, (call.args, call.kwargs))
@@ -90,11 +82,15 @@ def _simplify(
         plain_view = call.operator.is_view and reshaped.isdisjoint([*inputs, *_names(call.args), *results])
         if plain_view and call.operator in (aten.detach.default, aten.alias.default) and results:
             same[results[0]] = args[0]
+        elif plain_view and call.operator is aten.t.default and args[0] in transposes:
+            same[results[0]] = transposes[args[0]]
         elif plain_view and fold and all(name in constants for name in inputs):
             given = tree_map(lambda x: constants[x] if isinstance(x, Name) else x, (args, kwargs))
             constants.update(zip(tree_leaves(call.results), tree_leaves(call.operator(*given[0], **given[1]))))
         else:
             kept[index] = Call(call.operator, args, kwargs, call.results)
+            if plain_view and call.operator is aten.t.default:
+                transposes[results[0]] = args[0]
     live = {same.get(name, name) for name in _names((recording.outputs, recording.gradients))}
     for index, call in reversed(list(kept.items())):
         if call.operator.is_view and live.isdisjoint(_names(call.results)):
@@ -103,6 +99,10 @@ def _simplify(
             live.update(_names((call.args, call.kwargs)))
     cut = len(recording.forward)
     return [c for i, c in kept.items() if i < cut], [c for i, c in kept.items() if i >= cut], same
+
+
+def _function(head: str, guard: str, lines: list[str], returned: str) -> str:
+    return f"def {head}:\n    {guard}\n" + "".join(f"        {line}\n" for line in [*lines, f"return {returned}"])
 
 
 def _names(tree: Any) -> list[Name]:
@@ -117,12 +117,3 @@ def _callable(operator: Any, kind: str) -> Any:
 
 def _poisoned(tensor: Tensor) -> Tensor:
     return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-
-def _below_autograd(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call(*args: Sequence[Any]) -> Any:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return function(*args)
-
-    return call

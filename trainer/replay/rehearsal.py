@@ -71,6 +71,7 @@ class Player:
         expected = rehearse(run)
         self._recording, self._training = recording, run.loss.training
         self._template = map_tensors(lambda _: _HOLE, expected.result)
+        self._is_flat = expected.result.metrics is None and expected.result.outputs is None
         self._seed, self._seed_value = torch.full_like(expected.result.loss, _SEED), _SEED
         inputs = tensors_in(run.shard.batch)
         self._prove(build(recording, "checking"), inputs, expected)
@@ -91,6 +92,8 @@ class Player:
         with self._modes():
             outputs, saved = self._program.forward(*tensors_in(batch))
         fill = iter(outputs).__next__
+        if self._is_flat:
+            return Result(*[fill() if part is _HOLE else part for part in self._template]), saved
         return map_tensors(lambda _: fill(), self._template), saved
 
     def backward(self, saved: list[Tensor], seed: float) -> Gradients:
@@ -100,9 +103,9 @@ class Player:
         with self._modes():
             return self._program.backward(saved, self._seed)
 
-    def _modes(self) -> Any:
-        """The recording has its casts. Grad mode stays, since the CPU's LSTM keeps its workspace only with it."""
-        return _Modes(self._training)
+    def _modes(self) -> torch.set_grad_enabled:
+        """No graph is built, but the CPU's LSTM keeps its workspace for backward only in grad mode."""
+        return torch.set_grad_enabled(self._training)
 
     def _run(self, program: Program, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Gradients]:
         outputs, saved = program.forward(*map(_copy, inputs))
@@ -132,21 +135,6 @@ class Player:
             copy_into(written, values)
             for generator, state in zip(generators, states):
                 generator.set_state(state)
-
-
-class _Modes:
-    def __init__(self, grad: bool) -> None:
-        self._grad = grad
-
-    def __enter__(self) -> None:
-        self._before = torch.is_grad_enabled()
-        self._no_autocast = torch._C._DisableAutocast()
-        self._no_autocast.__enter__()
-        torch._C._set_grad_enabled(self._grad)
-
-    def __exit__(self, *error: Any) -> None:
-        torch._C._set_grad_enabled(self._before)
-        self._no_autocast.__exit__(*error)
 
 
 class ReplayedPass:

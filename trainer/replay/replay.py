@@ -199,6 +199,6 @@ def form_of(node: Any, values: bool = True) -> Hashable:
 
 def _dense(shard: Shard) -> Shard:
     """A tensor with gaps or overlaps is copied, so that the rehearsal's copy of it has the same strides."""
-    if all(tensor.is_contiguous() for tensor in tensors_in(shard.batch)):
+    if all(map(Tensor.is_contiguous, tensors_in(shard.batch))):
         return shard
     return Shard(map_tensors(torch.clone, shard.batch), shard.rows)

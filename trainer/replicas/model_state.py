@@ -1,6 +1,6 @@
 """The user's model, listed once for the engine, and put back as it was when a batch fails."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -75,10 +75,11 @@ def muted(hook_tables: list[dict[int, Any]]) -> Iterator[None]:
             table.update(hooks)
 
 
-def run_hooks(parameter: Tensor) -> None:
-    before, after = _hook_tables(parameter)
-    for hook in list(before.values()) if before else ():
-        if (gradient := hook(parameter.grad)) is not None:
-            parameter.grad = gradient
-    for hook in list(after.values()) if after else ():
-        hook(parameter)
+def run_hooks(parameters: Sequence[Tensor]) -> None:
+    for parameter, (before, after) in zip(parameters, map(_hook_tables, parameters)):
+        if (before or after) and parameter.grad is not None:
+            for hook in list((before or {}).values()):
+                if (gradient := hook(parameter.grad)) is not None:
+                    parameter.grad = gradient
+            for hook in list((after or {}).values()):
+                hook(parameter)

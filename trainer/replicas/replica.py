@@ -77,7 +77,7 @@ class Replicas:
     """A lasting replica for each shard of a batch, dealt to the devices in turn. The first is the user's model."""
 
     def __init__(self, state: ModelState, slots: Sequence[torch.device]) -> None:
-        self._state, self._slots = state, slots
+        self._state, self.slots = state, slots
         self._weights = {slot: TensorCopies(placement(slot)) for slot in slots if slot != slots[0]}
         self.first = Replica(slots[0], state, None)
         self._replicas = [self.first]
@@ -92,16 +92,16 @@ class Replicas:
             return self._replicas[:1]
         if not self._splittable:
             _refuse_what_cannot_be_split(self._state.model)
-        while len(self._replicas) < max(count, len(self._slots)):
-            slot = self._slots[len(self._replicas) % len(self._slots)]
+        while len(self._replicas) < max(count, len(self.slots)):
+            slot = self.slots[len(self._replicas) % len(self.slots)]
             self._replicas.append(self._new_replica(slot, self._weights.get(slot)))
-        if sum(replica.refresh() for replica in self._replicas[: max(count, len(self._slots))]):
+        if sum(replica.refresh() for replica in self._replicas[: max(count, len(self.slots))]):
             self.edits += 1
             self._splittable = False
             _refuse_what_cannot_be_split(self._state.model)
         self._splittable = True
         # Neither `.data` edits nor fused optimizers leave a trace, so weights are copied for every batch.
-        holders = {slot: self._replicas[self._slots.index(slot)].parameters for slot in self._weights}
+        holders = {slot: self._replicas[self.slots.index(slot)].parameters for slot in self._weights}
         broadcast(self._state.parameters, holders)
         if len(self._gpu_generators) > 1:
             separate_seeds(self._gpu_generators)
@@ -109,7 +109,7 @@ class Replicas:
 
     def scratch(self) -> Replica:
         """A replica on the first device that can be run and thrown away."""
-        return self._new_replica(self._slots[0], None)
+        return self._new_replica(self.slots[0], None)
 
     def _new_replica(self, slot: torch.device, weights: TensorCopies | None) -> Replica:
         return Replica(slot, self._state, Mirror(self._state.model, placement(slot), weights))
@@ -128,9 +128,9 @@ class Replicas:
 
     def sum(self, parts: Sequence[tuple[Replica, Gradients]]) -> Gradients:
         """The sum of replicas' gradients, on the first device."""
-        if len(parts) == 1 and parts[0][0].slot == self._slots[0]:
+        if len(parts) == 1 and parts[0][0].slot == self.slots[0]:
             return parts[0][1]
-        sums: dict[torch.device, Gradients] = {slot: [None] * len(self._state.parameters) for slot in self._slots}
+        sums: dict[torch.device, Gradients] = {slot: [None] * len(self._state.parameters) for slot in self.slots}
         for replica, gradients in parts:
             add_into(sums[replica.slot], gradients)
         return sum_over_devices(self._state.parameters, sums)

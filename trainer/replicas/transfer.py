@@ -64,7 +64,10 @@ def broadcast(sources: Sequence[Tensor], copies: dict[torch.device, list[Tensor]
 
 
 def add_into(sums: Gradients, gradients: Gradients) -> None:
-    """Adds `gradients` to `sums`, on the same device, and may take them over."""
+    """Adds `gradients` to `sums`, on the same device, and may take them over. An empty list is zero."""
+    if not sums:
+        sums += gradients
+        return
     targets, terms = [], []
     for index, gradient in enumerate(gradients):
         if gradient is None:
