@@ -89,7 +89,7 @@ def _drawing_operators() -> list[Any]:
 
 def _draw(operator: Any, *args: Any, **kwargs: Any) -> Any:
     draws = _thread.draws
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    tensors: list[Any] = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
     on_cpu = all(tensor.is_cpu and not tensor._python_dispatch for tensor in tensors)  # Not torch.compile's stand-ins.
     given = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
     if draws is not None and on_cpu and not given:

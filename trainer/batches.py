@@ -32,8 +32,7 @@ class Shard(NamedTuple):
 def split(batch: Any, devices: int, fewest_rows: int = 1) -> list[Shard]:
     """At most one shard for each device, or the parts of a `Shards`."""
     if isinstance(batch, Shards):
-        rows = batch.rows or [count_rows(part) for part in batch]
-        shards = [Shard(part, count) for part, count in zip(batch, rows) if count != 0]
+        shards = [Shard(part, count) for part, count in zip(batch, _rows_of_parts(batch)) if count != 0]
     else:
         count = count_rows(batch)
         shards = [] if count == 0 else [Shard(batch, count)] if devices == 1 else _cut(batch, devices, fewest_rows)
@@ -45,7 +44,7 @@ def split(batch: Any, devices: int, fewest_rows: int = 1) -> list[Shard]:
 def count_rows(batch: Any) -> int | None:
     """The number of rows that all fields agree on, or `None`."""
     if isinstance(batch, Shards):
-        parts = batch.rows or [count_rows(part) for part in batch]
+        parts = _rows_of_parts(batch)
         return None if None in parts else sum(filter(None, parts))
     counts = set(map(_length, _row_fields(batch)))
     if not counts:
@@ -80,6 +79,10 @@ def join(parts: Sequence[Any], rows: Sequence[int | None], device: torch.device,
     if values[0] is None:
         return first
     return rebuilt(first, [join(field, rows, device, top=False) for field in zip(*values, strict=True)])
+
+
+def _rows_of_parts(batch: Shards) -> Sequence[int | None]:
+    return list(map(count_rows, batch)) if batch.rows is None else batch.rows
 
 
 def _cut(batch: Any, devices: int, fewest_rows: int) -> list[Shard]:
@@ -118,7 +121,7 @@ def _row_fields(node: Any, top: bool = True) -> list[Any]:
     values = _fields(node, top)
     if values is None:
         return [node] if _has_rows(node) else []
-    fields = []
+    fields: list[Any] = []
     for value in values:
         fields += [value] if type(value) is Tensor and value.ndim else _row_fields(value, top=False)
     return fields

@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -44,5 +45,7 @@ def refuse_direct_steps(optimizers: Sequence[Optimizer], update: Update) -> weak
             )
 
     refuse.is_abreasts = True  # type: ignore[attr-defined]
-    handles = [optimizer.register_step_pre_hook(refuse) for optimizer in optimizers]
-    return weakref.finalize(update, lambda: [handle.remove() for handle in handles])
+    handles = ExitStack()
+    for optimizer in optimizers:
+        handles.enter_context(optimizer.register_step_pre_hook(refuse))
+    return weakref.finalize(update, handles.close)

@@ -83,7 +83,7 @@ class Waves:
             else:
                 contexts.append([CoreLimit(cores_for_each(passes))] if len(passes) > 1 else [])
         if len(passes) > 1:
-            state = zlib.crc32(torch.get_rng_state().numpy())  # The generator uses 32 bits of a seed.
+            state = zlib.crc32(torch.get_rng_state().numpy().data)  # The generator uses 32 bits of a seed.
             for index, (context, draws) in enumerate(zip(contexts[1:], self._draws)):
                 draws.generator.manual_seed(state + index)
                 draws.drew = False

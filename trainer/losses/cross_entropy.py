@@ -29,12 +29,12 @@ class Labels(NamedTuple):
     ignore_index: int
     counted: Tensor | None = None  # The labels not ignored, where the kernel has counted them already.
 
-    def count(self) -> Tensor:
+    def not_ignored(self) -> Tensor:
         return (self.target != self.ignore_index).sum() if self.counted is None else self.counted
 
     def denominator(self) -> Tensor:
         if self.class_weights is None:
-            return self.count()
+            return self.not_ignored()
         kept = self.target != self.ignore_index
         return (self.class_weights[torch.where(kept, self.target, 0).long()] * kept).sum(dtype=torch.float64)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> list[Any]:
-    nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    nodes: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
     seen = {None, *nodes}
     for node in nodes:
         for earlier, _ in node.next_functions:
@@ -26,7 +26,7 @@ def leaves_of(nodes: list[Any]) -> list[Tensor]:
 def reenters_forward(nodes: list[Any]) -> bool:
     """Whether backward will run forward code again, as activation checkpointing does, or a module's backward hooks."""
     for node in nodes:
-        reenters, saved_names = _traits(type(node))
+        reenters, saved_names = _traits(node.__class__)
         if reenters:
             return True
         for name in saved_names:

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -17,7 +17,7 @@ class Retry(BaseException):  # Not an Exception, so that it passes through the u
     """The batch must be undone and run again: a guess about the loss function has proved wrong, and been corrected."""
 
 
-def identity(loss_fn: Any) -> Hashable:
+def identity(loss_fn: Any) -> Any:
     """The same for the lambdas, partials and bound methods that a loop makes anew for each batch."""
     while isinstance(loss_fn, functools.partial):
         loss_fn = loss_fn.func

@@ -18,7 +18,7 @@ from abreast.trainer.passes import EagerPass
 from abreast.trainer.replicas.replica import Replica
 from abreast.trainer.replicas.transfer import Gradients, move
 
-MOST_ROWS = 16
+MOST_ROWS = 8
 
 
 class Probe:
@@ -54,7 +54,7 @@ class Probe:
 
 def norm(tensors: Sequence[Tensor | None]) -> float:
     dense = [tensor.to_dense() for tensor in tensors if tensor is not None]
-    return math.hypot(*(float(torch.linalg.vector_norm(t if t.is_complex() else t.double())) for t in dense))
+    return math.hypot(*(float(torch.linalg.vector_norm(t.float() if t.element_size() < 4 else t)) for t in dense))
 
 
 def distance(these: Sequence[Tensor | None], those: Sequence[Tensor | None]) -> float:

@@ -60,7 +60,7 @@ def read_result(returned: Tensor | Output, labels: Labels | None) -> Result:
         return Result(loss, _scalar("weight", returned.weight), metrics, None, outputs, stated=True)
     if labels is None:
         return Result(loss, None, metrics, None, outputs)
-    counted = labels.count() if metrics and labels.class_weights is not None else None
+    counted = labels.not_ignored() if metrics and labels.class_weights is not None else None
     return Result(loss, labels.denominator(), metrics, counted, outputs)
 
 

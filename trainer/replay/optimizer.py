@@ -112,7 +112,7 @@ class _Group:
             torch._fused_sgd_(self._parameters, gradients, buffers, is_first_step=False, **common, **momentum)
             return
         torch._foreach_add_(lists["step"], self._ones)
-        kernel = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
+        kernel: Any = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
         beta1, beta2 = map(float, settings["betas"])
         moments = [lists.get(name, []) for name in (*_ADAM_STATE, "step")]
         adam = {"beta1": beta1, "beta2": beta2, "eps": settings["eps"], "amsgrad": settings["amsgrad"]}

@@ -139,7 +139,7 @@ class Recorder(TorchDispatchMode):
                 self.recording.written.append(tensor.detach())
                 self._before.append((tensor, tensor.clone()))
         for generator in generators:
-            if all(generator._cdata != known._cdata for known in self.recording.generators):
+            if all(generator._cdata != known._cdata for known in self.recording.generators):  # type: ignore[attr-defined]
                 self.recording.generators.append(generator)
                 self._generator_states.append(generator.get_state())
 
@@ -163,7 +163,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor._python_dispatch:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor._python_dispatch:  # type: ignore[attr-defined]
         raise Unrecordable("the step uses a sparse, nested or wrapped tensor", "Use plain dense ones.")
     return StorageWeakRef(tensor.untyped_storage())
 

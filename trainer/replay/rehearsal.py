@@ -93,7 +93,7 @@ class Player:
             outputs, saved = self._program.forward(*tensors_in(batch))
         fill = iter(outputs).__next__
         if self._is_flat:
-            return Result(*[fill() if part is _HOLE else part for part in self._template]), saved
+            return Result._make([fill() if part is _HOLE else part for part in self._template]), saved
         return map_tensors(lambda _: fill(), self._template), saved
 
     def backward(self, saved: list[Tensor], seed: float) -> Gradients:
@@ -164,7 +164,9 @@ def _close(these: Sequence[Tensor | None], those: Sequence[Tensor | None], toler
     if [t if t is None else t.shape for t in these] != [t if t is None else t.shape for t in those]:
         return False
     # An overflow, or the 0/0 of a shard without weight, is right if both have it.
-    finite = functools.partial(map_tensors, lambda tensor: tensor.double().nan_to_num(1e30, 1e30, -1e30))
+    finite = functools.partial(
+        map_tensors, lambda tensor: (tensor if tensor.is_complex() else tensor.double()).nan_to_num(1e30, 1e30, -1e30)
+    )
     these, those = finite(list(these)), finite(list(those))
     return distance(these, those) <= tolerance * norm(those)
 

@@ -47,7 +47,7 @@ class Replay:
     def __init__(self, state: ModelState, devices: int, compile: bool) -> None:
         self._state, self._devices, self._compile = state, devices, compile
         self._model_watches, self._loss_watches = _Watches(), _Watches()
-        self._seen: OrderedDict[Hashable, bool] = OrderedDict()  # False for what cannot be recorded.
+        self._seen: OrderedDict[Hashable, int] = OrderedDict()  # With the tries at recording that are left.
         self._cases: dict[Hashable, _Case] = {}
         self._capturers = WeakIdKeyDictionary()
         self._batches = self._novelties = self._rest_until = 0
@@ -107,18 +107,22 @@ class Replay:
             return case.players
         except Unrecordable:
             self._cases.pop(key, None)
-            self._seen[key] = False
+            self._seen[key] = 0
             raise
+        except Exception as error:
+            # If the batch is at fault, the eager pass that follows raises the error again, and the next one may do.
+            self._cases.pop(key, None)
+            self._seen[key] = max(self._seen.get(key, 0) - 1, 0)
+            if self._seen[key]:
+                return None
+            why = f"recording failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise Unrecordable(why, "Make every tensor on the model's device, or set replay=False.", "") from error
 
     def _player(self, case: _Case, index: int, run: EagerPass) -> Player:
         assert case.recordings is not None
         if capturer := self._capturers.get(run.replica) or cuda.capturer_for(run.replica.device):
             self._capturers[run.replica] = capturer
-        try:
-            return Player(case.recordings[index], run, self._compile, capturer)
-        except Exception as error:
-            why = f"the recording could not be built: {str(error).strip().splitlines()[0]}"
-            raise Unrecordable(why, "Make every tensor on the model's device, or set replay=False.", "") from error
+        return Player(case.recordings[index], run, self._compile, capturer)
 
     def _on_each(self, eager: list[EagerPass], work: Callable[[int, EagerPass], Any]) -> list[Any]:
         results, cores = [], cores_for_each(eager[: self._devices])
@@ -140,7 +144,7 @@ class Replay:
         raise Unrecordable("there is no room for more recordings", "Pad batches to fewer shapes.", "")
 
     def _note_novelty(self, key: Hashable) -> None:
-        self._seen[key] = True
+        self._seen[key] = 2
         if len(self._seen) > _MOST_SEEN:
             self._seen.popitem(last=False)
         self._novelties += 1
@@ -184,7 +188,7 @@ class _Watches:
         return watch
 
 
-def form_of(node: Any, values: bool = True) -> Hashable:
+def form_of(node: Any, values: bool = True) -> Any:
     """All of a batch but the contents of its tensors and, without `values`, of its other leaves."""
     if isinstance(node, Tensor):
         return node.shape, node.dtype, node.stride() if node.layout == torch.strided else None, node.requires_grad

@@ -1,7 +1,7 @@
 """One replica of the model, and the set of them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -138,15 +138,14 @@ class Replicas:
     def merge_statistics(self, rows: Sequence[int]) -> None:
         """Makes the model's running statistics the mean of the replicas', by row count."""
         norms = [norm for norm in self._state.norms if norm.training and norm.running_mean is not None]
-        merged = [tensor for norm in norms for tensor in (norm.running_mean, norm.running_var)]
-        for index in range(1, len(rows) if merged else 0):
-            mirror = self._replicas[index].mirror
-            assert mirror is not None
-            own = [
-                tensor for norm in map(mirror.counterpart, norms) for tensor in (norm.running_mean, norm.running_var)
-            ]
-            own = [tensor.to(self.first.device) for tensor in own]
-            torch._foreach_lerp_(merged, own, rows[index] / sum(rows[: index + 1]))
+        for index, replica in enumerate(self._replicas[: len(rows)] if norms else ()):
+            if replica.mirror:
+                own = [tensor.to(self.first.device) for tensor in _statistics(map(replica.mirror.counterpart, norms))]
+                torch._foreach_lerp_(_statistics(norms), own, rows[index] / sum(rows[: index + 1]))
+
+
+def _statistics(norms: Iterable[Any]) -> list[Tensor]:
+    return [tensor for norm in norms for tensor in (norm.running_mean, norm.running_var)]
 
 
 def _refuse_what_cannot_be_split(model: nn.Module) -> None:

@@ -5,7 +5,7 @@ of shards from the host run on a stream of their own.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             torch._foreach_copy_(list(targets), list(sources))
 
 
-def broadcast(sources: Sequence[Tensor], copies: dict[torch.device, list[Tensor]]) -> None:
+def broadcast(sources: Sequence[Tensor], copies: Mapping[torch.device, Sequence[Tensor]]) -> None:
     """Overwrites each device's copies of `sources`: by NCCL, in flat buffers, where all devices are GPUs."""
     if not copies or not sources:
         return
