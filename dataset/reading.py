@@ -130,7 +130,16 @@ class Reader:
             hint = "" if self.collate_fn else " For rows of unequal size, pass collate_fn=PadCollator() or your own."
             error.add_note(f"While collating {_name(rows)}.{hint}")
             raise
-        return tuple(batch) if type(items[0]) is tuple else batch
+        return list(map(_as_fields, batch)) if type(items[0]) is list else _as_fields(batch)
+
+
+def _as_fields(batch: Any) -> Any:
+    """torch collates a row's tuples and lists into lists of fields, but inside a batch a list means rows."""
+    if type(batch) is dict:
+        return {key: _as_fields(value) for key, value in batch.items()}
+    if type(batch) is list and not all(isinstance(value, str | bytes) for value in batch):
+        return tuple(map(_as_fields, batch))
+    return batch
 
 
 def read_together(read: Callable[[Rows], Any], rows: Rows) -> Any:

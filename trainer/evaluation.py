@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from abreast.dataset.random_access import RandomAccessDataset
 from abreast.trainer.batches import count_rows, join
@@ -104,11 +104,11 @@ def _in_order(data: Iterable[Any]) -> Iterable[Any]:
     if not isinstance(data, DataLoader) or data.batch_size is None:
         return data
     sampler = data.sampler
-    if not (data.drop_last or isinstance(sampler, (RandomSampler, SubsetRandomSampler))):
+    if not (data.drop_last or isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))):
         return data
     if isinstance(sampler, SubsetRandomSampler):
         sampler = sorted(sampler.indices)
-    elif isinstance(sampler, RandomSampler) or isinstance(data.dataset, torch.utils.data.IterableDataset):
+    elif isinstance(sampler, (RandomSampler, WeightedRandomSampler)) or isinstance(data.dataset, IterableDataset):
         sampler = None  # type: ignore[assignment]
     kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
     return DataLoader(data.dataset, data.batch_size, sampler=sampler, **{name: getattr(data, name) for name in kept})

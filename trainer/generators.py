@@ -1,6 +1,5 @@
 """The random generators that replicas draw from."""
 
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -25,13 +24,10 @@ def separate_seeds(generators: Sequence[torch.Generator]) -> None:
 
 @contextmanager
 def undoing_draws(device: torch.device) -> Iterator[None]:
-    """Puts back torch's, Python's and NumPy's global generators after an extra call of the user's code."""
+    """Puts back the generators that torch uses for work on `device`."""
     states = [(generator, generator.get_state()) for generator in (torch.default_generator, generator_of(device))]
-    python, numpy = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
         for generator, state in states:
             generator.set_state(state)
-        random.setstate(python)
-        np.random.set_state(numpy)

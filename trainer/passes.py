@@ -1,7 +1,7 @@
 """One shard's forward and backward pass on one replica."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -51,18 +51,23 @@ class EagerPass:
     def forward(self) -> Result | WholeBatch:
         outer, running.replica = getattr(running, "replica", None), self.replica
         try:
-            with torch.set_grad_enabled(self.loss.training), self.autocast(), self._layout:
+            with self.modes(), self._layout:
                 result = self.loss.call(self.loss_fn, self.replica, self.shard.batch, self._may_compile)
         finally:
             running.replica = outer
         self._roots = result.tensors if isinstance(result, WholeBatch) else (result.loss,)
         return result
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        if self._autocast is None:
-            return nullcontext()
-        # The cache of cast weights belongs to the process, so one thread would clear or outdate another's.
-        return torch.autocast(self.replica.device.type, self._autocast, cache_enabled=False)
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        device = self.replica.device
+        with (
+            torch.set_grad_enabled(self.loss.training),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+            # The cache of cast weights belongs to the process, so one thread would clear or outdate another's.
+            torch.autocast(device.type, self._autocast, cache_enabled=False) if self._autocast else nullcontext(),
+        ):
+            yield
 
     def graph(self) -> list[Any]:
         return nodes_of(self._roots)

@@ -1,15 +1,18 @@
 """Finds every Python value that a model or a loss function can read, and notices when one changes."""
 
-import argparse
+import array
 import collections
+import ctypes
 import functools
 import gc
 import io
 import itertools
+import logging
 import pickle
 import random
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from operator import is_
@@ -29,7 +32,7 @@ MOST_VALUES = 200_000
 MOST_ARRAY_BYTES = 2**20
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_STANDARD_HOLDERS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.ChainMap)
+_NO_PART_OF_A_STEP = ("logging", "concurrent", "io", "_io", "typing")  # Their objects reach much, and change.
 _IMPLIED_WORDS = frozenset({"__call__", "__getattr__", "__getitem__", "__len__", "__float__", "__mul__", "__rmul__"})
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "asdict", "attrgetter"})
 _serials = WeakIdKeyDictionary()  # A tensor's id and address both come back once it is freed. Its serial does not.
@@ -39,10 +42,11 @@ _next_serial = itertools.count().__next__
 class Watch:
     """A snapshot of what `root` reaches: attributes, items, closures, and the globals and classes of the user's code.
 
-    Of a Python module, a trainer, a class's methods and a method's `self`, it reaches only what that code names. So
-    the counters and logs of a loop that happens to live beside the loss function are not taken for part of the step.
+    Of a Python module, a trainer, a data set, a class's methods and a method's `self`, it reaches only what that code
+    names. So the counters and logs of a loop that lives beside the loss function are not taken for part of the step.
 
     Attributes:
+        again: Takes a new snapshot of the same root.
         digest: Equal for two snapshots in which every value is equal.
         modules: The `nn.Module`s that were reached.
         reaches_a_generator: Whether a `torch.Generator` was.
@@ -56,6 +60,7 @@ class Watch:
         self.reaches_a_generator = False
         self.blind_spot: str | None = None
         self._skip, self._package = skip, package
+        self.again = functools.partial(Watch, root, name, skip, package)
         self._names: list[str] = []
         self._values: list[str] = []
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -152,12 +157,14 @@ class Watch:
         elif package == "abreast":
             public = {word for word in dir(value) if word[0] != "_" and not callable(getattr(type(value), word, None))}
             self._unnamed.append((name, functools.partial(getattr, value), public))
-        elif name == "self" and self._is_wholly_users(type(value)) and hasattr(value, "__dict__"):
+        elif package in _NO_PART_OF_A_STEP or isinstance(value, (logging.Logger, threading.Thread, io.IOBase)):
+            pass
+        elif hasattr(value, "__dict__") and (
+            isinstance(value, (Dataset, DataLoader)) or (name == "self" and self._is_wholly_users(type(value)))
+        ):
             self._queue.append((name, type(value)))
             self._await_names(name, vars(value))
-        elif isinstance(value, _STANDARD_HOLDERS) or not (
-            package in sys.stdlib_module_names or isinstance(value, (Dataset, DataLoader))
-        ):
+        else:
             self._queue_attributes(name, value)
             if isinstance(value, nn.Module):
                 self.modules.append(value)
@@ -190,6 +197,7 @@ class Watch:
             return
         self._queue.extend((f"a default of {name}", part) for part in (function.__defaults__, function.__kwdefaults__))
         self._queue.append((name, vars(function)))
+        self._containers.append(function)  # A notebook's autoreload replaces its code.
         words = _words(code)
         self._words |= words
         for word in sorted(words & function.__globals__.keys()):
@@ -224,6 +232,8 @@ def _reading(value: Any) -> Callable[[], Any] | None:
     """A way to read an object whose state is not made of Python objects."""
     if isinstance(value, np.ndarray):
         return lambda: (value.shape, value.dtype, value.tobytes())
+    if isinstance(value, (bytearray, array.array, ctypes._SimpleCData, ctypes.Array)):
+        return lambda: bytes(value)
     if isinstance(value, (np.random.Generator, np.random.RandomState)):
         return lambda: pickle.dumps(value)
     return value.getstate if type(value) is random.Random else None

@@ -10,7 +10,7 @@ import torch
 from reference import Parameter, Setup
 from torch.nn.utils.rnn import pack_sequence
 
-from abreast import Output, Shards, train_batch
+from abreast import Output, RandomAccessDataset, Shards, train_batch
 
 Pair = namedtuple("Pair", "x extra")
 
@@ -72,6 +72,12 @@ def test_what_has_no_rows_goes_to_every_shard():
     rest = {"temperature": torch.tensor(2.0), "rate": 0.5, "task": "ner", "mask": None}
     for shard in shards_of({"views": (torch.ones(4), {"deep": torch.ones(4, 2)}), **rest}):
         assert (shard["views"][0].shape, shard.pop("views")[1]["deep"].shape, shard) == ((2,), (2, 2), rest)
+
+
+def test_a_data_set_whose_rows_hold_two_views_is_split_by_rows():
+    rows = [([torch.tensor(row), torch.tensor(-row)], {"name": str(row)}) for row in range(2)]
+    (views, names), _ = shards_of(next(iter(RandomAccessDataset(rows[::-1], batch_size=2))))
+    assert ([view.tolist() for view in views], names) == ([[1], [-1]], {"name": ["1"]})
 
 
 def test_a_sparse_tensor_is_split():

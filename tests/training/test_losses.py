@@ -127,6 +127,20 @@ def test_the_check_disturbs_no_generator_and_no_buffer():
     torch.testing.assert_close(run(stated=False), run(stated=True), rtol=0, atol=0)
 
 
+def test_the_check_does_not_rewind_the_draws_of_a_fetch(pool):
+    def loss_fn(model, batch):
+        draws.append(pool.submit(fetch).result())
+        return cross_entropy(model, batch)
+
+    def fetch():
+        return random.random(), np.random.rand()
+
+    draws = []
+    abreast_loop(Setup(["cpu", "cpu"]).trainer(mlp(), loss_fn), labelled(2))
+    assert len(draws) > 4
+    assert all(len(set(column)) == len(draws) for column in zip(*draws))
+
+
 def test_a_stated_weight(setup):
     setup.equals_plain_loop(mlp, lambda model, b: Output(masked_mean(model, b), weight=b[2].sum()), masked_batches())
 

@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import itertools
+import multiprocessing
 import random
 import re
 import time
@@ -69,6 +70,7 @@ def holders():
     """Each is a way to read a number, and a way to change it."""
     cell, arguments, slots, array, tensor = 1.0, argparse.Namespace(), Slots(), np.ones(1), torch.ones(())
     holder, module = Holder(), types.ModuleType("settings")
+    table, shared, rows = {}, multiprocessing.Value("d"), torch.utils.data.TensorDataset(torch.ones(1))
 
     def set_cell(value):
         nonlocal cell
@@ -83,6 +85,9 @@ def holders():
         "class": (lambda: holder.beta, functools.partial(setattr, Holder, "beta")),
         "slots": (lambda: slots.beta, functools.partial(setattr, slots, "beta")),
         "module": (lambda: module.beta, functools.partial(setattr, module, "beta")),
+        "bound method": (functools.partial(table.get, "beta"), functools.partial(table.__setitem__, "beta")),
+        "shared value": (lambda: shared.value, functools.partial(setattr, shared, "value")),
+        "data set": (lambda: rows.beta, functools.partial(setattr, rows, "beta")),
         "array": (lambda: float(array[0]), array.fill),
         "tensor": (lambda: tensor, tensor.fill_),
         "tensor's item": (lambda: tensor.item(), tensor.data.fill_),
@@ -133,7 +138,7 @@ def test_the_trainers_step_count_is_a_value_like_any_other(float64, caplog):
     trainer = Setup(["cpu"], replay=True).trainer(model, lambda model, x: model.w * trainer.steps, sgd(model, lr=1))
     abreast_loop(trainer, [torch.ones(2)] * 40)
     assert model.w.item() == -sum(range(40))
-    assert ["trainer.steps changes every step" in message for message in caplog.messages] == [True]
+    assert ["trainer.steps keeps changing" in message for message in caplog.messages] == [True]
 
 
 def test_replay_begins_once_a_value_settles():
@@ -143,6 +148,32 @@ def test_replay_begins_once_a_value_settles():
     trainer = Setup(["cpu"], replay=True).trainer(Parameter(0.0), lambda model, x: model.w * SETTINGS["warm-up"])
     abreast_loop(trainer, [torch.ones(2)] * 200, edit)
     assert trainer.replayed >= 100
+
+
+def test_a_value_that_changes_every_epoch_is_always_replayed_and_one_that_changes_too_often_is_given_up(caplog):
+    def run(period, steps):
+        def edit(step, *_):
+            SETTINGS["epoch"] = step // period
+
+        trainer = Setup(["cpu"], replay=True).trainer(Parameter(0.0), lambda model, x: model.w * SETTINGS["epoch"])
+        abreast_loop(trainer, [torch.ones(2)] * steps, edit)
+        return trainer.replayed
+
+    assert (run(period=10, steps=500), caplog.messages) == (400, [])
+    assert run(period=2, steps=100) == 0
+    assert ["SETTINGS['epoch'] keeps changing" in message for message in caplog.messages] == [True]
+
+
+def test_a_write_that_the_loop_takes_away_again_still_happens(caplog):
+    def loss_fn(model, x):
+        notes.append(x.sum())
+        return model.w * 1
+
+    notes, trainer = [], Setup(["cpu"], replay=True).trainer(Parameter(0.0), loss_fn)
+    for step in range(6):
+        train_batch(trainer, torch.full((2,), step))
+        assert (notes.pop(), notes) == (2 * step, [])
+    assert ["writes to notes" in message for message in caplog.messages] == [True]
 
 
 class NumPyDouble(torch.autograd.Function):
@@ -260,8 +291,8 @@ def test_accumulating_and_validating_between_replays(replay):
 
 def test_recordings_are_bounded(caplog):
     trainer = Setup(["cpu"], replay=True).trainer(Parameter(0.0), lambda model, x: (model.w * x).mean())
-    abreast_loop(trainer, [torch.ones(rows) for rows in range(1, 51) for _ in range(3)])
-    assert trainer.replayed == MOST_RECORDINGS
+    abreast_loop(trainer, [torch.ones(rows) for rows in range(1, 51) for _ in range(10)])
+    assert trainer.replayed == MOST_RECORDINGS * 8
     assert ["no room" in message for message in caplog.messages] == [True]
 
 

@@ -1,7 +1,7 @@
 """`Replicate` in one process: every device runs the whole model on its own rows."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,9 +18,10 @@ from abreast.trainer.losses.loss import Loss, Retry, identity
 from abreast.trainer.losses.result import Result
 from abreast.trainer.output import LossFn
 from abreast.trainer.passes import EagerPass
+from abreast.trainer.replay.guards import form_of
 from abreast.trainer.replay.layout import ChannelsLast
 from abreast.trainer.replay.optimizer import FusedUpdates
-from abreast.trainer.replay.replay import Replay, form_of
+from abreast.trainer.replay.replay import Replay
 from abreast.trainer.replicas.model_state import ModelState, muted
 from abreast.trainer.replicas.replica import Replicas
 from abreast.trainer.replicas.transfer import add_into, move
@@ -64,6 +65,18 @@ class ReplicateEngine:
         for parameter in self._state.parameters:
             parameter.grad = None
 
+    def model_state(self) -> dict[str, Any]:
+        return self._state.model.state_dict()
+
+    def load_model_state(self, state: Mapping[str, Any]) -> None:
+        self._state.model.load_state_dict(state)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+
     def _run(self, batch: Any, loss_fn: LossFn, tally: Tally, training: bool) -> tuple[Result, Tally]:
         """Runs a batch wholly or not at all."""
         state = self._state
@@ -74,7 +87,7 @@ class ReplicateEngine:
             self._losses[key] = Loss(training, self._config.compile and not self._config.replay)
         state.save_buffers()
         sums = self._replicas.first.take_gradients() if tally.unit or not training else []  # They wait here.
-        if self._replay:
+        if self._replay and training:
             sums = self._replay.kept(sums)
         try:
             with muted(hooks) if (hooks := state.parameter_hooks()) else nullcontext():
@@ -102,7 +115,10 @@ class ReplicateEngine:
         if len(shards) > 1:
             self._replicas.merge_statistics([shard.rows or 1 for shard in shards])
             loss.split_batches += 1
-        self.replayed += replays is not None and loss.training
+        if replays:
+            self.replayed += loss.training
+        elif self._replay:
+            self._replay.note_eager_run()
         return result, run
 
     def _undo(self) -> None:

@@ -75,19 +75,18 @@ class Waves:
             torch.rand(())
 
     def _contexts(self, passes: Sequence[Pass]) -> list[list[Any]]:
-        contexts: list[list[Any]] = []
-        for run in passes:
-            device = run.replica.device
-            if device.type == "cuda":
-                contexts.append([torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device))])
-            else:
-                contexts.append([CoreLimit(cores_for_each(passes))] if len(passes) > 1 else [])
-        if len(passes) > 1:
-            state = zlib.crc32(torch.get_rng_state().numpy().data)  # The generator uses 32 bits of a seed.
-            for index, (context, draws) in enumerate(zip(contexts[1:], self._draws)):
-                draws.generator.manual_seed(state + index)
-                draws.drew = False
-                context.append(draws)
+        if len(passes) == 1:
+            return [[]]
+        cores = cores_for_each(passes)
+        contexts: list[list[Any]] = [
+            [CoreLimit(cores) if device.type == "cpu" else torch.cuda.stream(torch.cuda.current_stream(device))]
+            for device in (run.replica.device for run in passes)
+        ]
+        state = zlib.crc32(torch.get_rng_state().numpy().data)  # The generator uses 32 bits of a seed.
+        for index, (context, draws) in enumerate(zip(contexts[1:], self._draws)):
+            draws.generator.manual_seed(state + index)
+            draws.drew = False
+            context.append(draws)
         return contexts
 
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast.trainer.batches import Shard, take_rows
-from abreast.trainer.generators import undoing_draws
+from abreast.trainer.extra_calls import ExtraCall
 from abreast.trainer.losses.result import Result
 from abreast.trainer.output import WholeBatch
 from abreast.trainer.passes import EagerPass
@@ -40,7 +40,7 @@ class Probe:
         self._scratch.refresh()
         shard = Shard(move(take_rows(self._batch, rows), self._scratch.device), len(rows))
         run = EagerPass(self._like.loss, self._like.loss_fn, self._scratch, shard)
-        with undoing_draws(self._scratch.device), _ConstantDraws(), _NoBatchStatistics():
+        with ExtraCall(self._scratch.device), _ConstantDraws(), _NoBatchStatistics():
             result = run.forward()
             if isinstance(result, WholeBatch):
                 return result, []

@@ -54,7 +54,7 @@ def whole_loss(
     for run, part in zip(passes, parts):
         _check(part, run.shard.rows if len(parts) > 1 else None)
     leaves = [[tensor.detach().requires_grad_(tensor.requires_grad) for tensor in part.tensors] for part in parts]
-    with torch.set_grad_enabled(first.loss.training), first.autocast():
+    with first.modes():
         joined = []
         for position, column in enumerate(zip(*leaves, strict=True)):
             pieces = [piece.to(first.replica.device) for piece in column]

@@ -1,6 +1,7 @@
 """Captures a program, or the update, as CUDA graphs."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,16 +13,18 @@ from abreast.trainer.replicas.transfer import copy_into
 
 T = TypeVar("T")
 
+one_at_a_time = threading.RLock()  # Recordings, captures and compilations must not overlap, not even two trainers'.
+
 
 class Capturer:
     """Captures on one GPU, into one memory pool. Its graphs must not run at the same time."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
+        self._first: torch.cuda.CUDAGraph | None = None  # A pool cannot be used again once all its graphs are gone.
 
     def has_room(self) -> bool:
-        """Each recording keeps its inputs, saved activations and gradients. A quarter of the memory stays free."""
+        """Each recording keeps its inputs and gradients, and the pool its activations. A quarter must still be free."""
         free, total = torch.cuda.mem_get_info(self._device)
         cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         return free + cached > total / 4
@@ -40,12 +43,15 @@ class Capturer:
         """Runs no kernel. Returns a call that does, and the tensors in which it leaves `function`'s results."""
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
         # The outer stream context puts the caller's stream back even if the capture fails as it ends.
+        pool = self._first.pool() if self._first else None
         with (
+            one_at_a_time,
             torch.cuda.device(self._device),
             torch.cuda.stream(stream),
-            torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
         ):
             results = function()
+        self._first = self._first or graph
         return graph.replay, results
 
 
@@ -58,7 +64,7 @@ def graphed(program: Program, capturer: Capturer, inputs: list[Tensor], seed: Te
 
     `seed` is the tensor that `backward` will always be given, or `None` if there is no backward pass.
     """
-    static = [tensor.clone() for tensor in inputs]
+    static = [tensor.detach().clone() for tensor in inputs]
 
     def run_once() -> None:
         saved = program.forward(*static)[1]

@@ -93,7 +93,7 @@ class _Group:
         key = list(map(Tensor.data_ptr, gradients)), repr(others)
         self._repeats = self._repeats + 1 if key == self._last_key else 0
         self._last_key = key
-        if self._repeats == 2 and self._graph is None:
+        if key != self._graph_key and self._repeats == (16 if self._graph else 2):  # A capture waits for the GPU.
             self._rate = torch.zeros((), device=gradients[0].device)
             self._graph, _ = capturer.capture(lambda: self._kernel(settings, gradients, self._rate))
             self._graph_key = key

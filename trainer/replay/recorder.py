@@ -144,9 +144,9 @@ class Recorder(TorchDispatchMode):
                 self._generator_states.append(generator.get_state())
 
     def _pass_on_sources(self, inputs: list[Tensor], written: list[Tensor], made: list[Tensor], draws: bool) -> None:
-        each = [self._sources[_storage(tensor)] for tensor in inputs]
+        each = [self._sources.get(_storage(tensor)) for tensor in inputs]
         sources = None if draws or None in each else frozenset().union(*filter(None, each))
-        for storage in map(_storage, made):
+        for storage in [_storage(tensor) for tensor in made if tensor not in self._names]:
             if storage not in self._sources:
                 self._own.add(storage)
                 self._sources[storage] = sources

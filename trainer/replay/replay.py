@@ -1,58 +1,70 @@
 """Decides, for each batch, whether its passes are run, recorded or replayed."""
 
 import logging
-import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
-
 from abreast.config.cores import CoreLimit
-from abreast.trainer.batches import PLAIN, Shard
-from abreast.trainer.nested import children, keys, map_tensors, tensors_in
+from abreast.trainer.losses.loss import Loss
 from abreast.trainer.passes import EagerPass, Pass, cores_for_each
 from abreast.trainer.replay import cuda
 from abreast.trainer.replay.escapes import Unrecordable
+from abreast.trainer.replay.guards import Watches, dense, form_of
+from abreast.trainer.replay.player import Player, ReplayedPass
 from abreast.trainer.replay.recorder import Recording
-from abreast.trainer.replay.rehearsal import Player, ReplayedPass, rehearse
+from abreast.trainer.replay.rehearsal import rehearse
 from abreast.trainer.replicas.model_state import ModelState
+from abreast.trainer.replicas.replica import Replica
 from abreast.trainer.replicas.transfer import Gradients
 from abreast.trainer.watch import Watch
 
 logger = logging.getLogger("abreast")
 
 MOST_RECORDINGS = 32
-STALE_AFTER = 1000  # A recording makes way for a new one after this many batches without use, so none thrash.
+STALE_AFTER = 1000  # Batches without use, after which a shape's recording makes way for another's. So none thrash.
 _MOST_SEEN = 512
-_PATIENCE = 8  # Batches in a row that are unlike any before, until the log says so.
 _LONGEST_REST = 64
-_recording_lock = threading.RLock()  # Captures and compilations must not overlap, not even two trainers'.
+_KEEP_IT_STILL = "Make it a tensor that is changed in place, or keep it out of loss_fn and the model."
 
 
 @dataclass
 class _Case:
-    """One combination of Python values and batch shapes. Its first batch is run, the second also recorded."""
+    """One combination of Python values and batch shapes. Its first batch is run, and its second also recorded."""
 
-    last_used: int
+    batches: int = 0
+    last_used: int = 0
+    problem: Unrecordable | None = None
+    has_failed: bool = False
     recordings: list[Recording] | None = None
     players: list[Player] | None = None
-    watches: tuple[Watch, ...] = ()  # Keeps alive the objects whose ids are in its key.
+    watches: tuple[Watch, ...] = ()  # Once recorded, it keeps alive the objects whose ids are in its key.
+
+
+@dataclass
+class _History:
+    """How replay has gone for one loss function."""
+
+    watches: Watches = field(default_factory=Watches)
+    recordings: int = 0
+    replays: int = 0
+    novelties: int = 0  # New cases since the last replay.
+    rest: int = 0  # Batches to run without looking.
 
 
 class Replay:
     def __init__(self, state: ModelState, devices: int, compile: bool) -> None:
         self._state, self._devices, self._compile = state, devices, compile
-        self._model_watches, self._loss_watches = _Watches(), _Watches()
-        self._seen: OrderedDict[Hashable, int] = OrderedDict()  # With the tries at recording that are left.
-        self._cases: dict[Hashable, _Case] = {}
-        self._capturers = WeakIdKeyDictionary()
-        self._batches = self._novelties = self._rest_until = 0
+        self._model_watches = Watches()
+        self._histories: dict[Loss, _History] = defaultdict(_History)
+        self._seen: OrderedDict[Hashable, _Case] = OrderedDict()
+        self._recorded: dict[Any, _Case] = {}
+        self._capturers: dict[tuple[Replica, bool], cuda.Capturer | None] = {}
+        self._batches = 0
         self._logged: set[str] = set()
         self._lent = False
+        self._trial: tuple[_Case, tuple[Watch, Watch]] | None = None
 
     def kept(self, gradients: Gradients) -> Gradients:
         """Accumulated gradients, safe from the next replay: a CUDA graph writes its own to the same place each time."""
@@ -62,147 +74,128 @@ class Replay:
     def passes(self, eager: list[EagerPass]) -> list[Pass] | None:
         """Replays that give what `eager` would, or `None`."""
         self._batches += 1
-        if self._batches < self._rest_until:
+        self._trial = None
+        history = self._histories[eager[0].loss]
+        if history.rest:
+            history.rest -= 1
             return None
         try:
-            players = self._players(eager)
+            players = self._players(eager, history)
         except Unrecordable as problem:
-            self._log(str(problem))
+            if (message := str(problem)) not in self._logged and len(self._logged) < _MOST_SEEN:
+                self._logged.add(message)
+                logger.warning("Running without replay: %s", message)
             return None
         if players is None:
             return None
-        self._lent = any(self._capturers.get(run.replica) for run in eager) if self._capturers else False
-        return [ReplayedPass(player, run.replica, _dense(run.shard)) for player, run in zip(players, eager)]
+        history.replays += 1
+        history.novelties = 0
+        self._lent |= eager[0].loss.training and any(player.lends for player in players)
+        return [ReplayedPass(player, run.replica, dense(run.shard)) for player, run in zip(players, eager)]
 
-    def _players(self, eager: list[EagerPass]) -> list[Player] | None:
-        model, loss_fn = self._state.model, eager[0].loss_fn
+    def note_eager_run(self) -> None:
+        """A replay would leave out what the step writes to Python objects, even if the loop takes it away again."""
+        trial, self._trial = self._trial, None
+        for watch in trial[1] if trial else ():
+            if trial and not watch.unchanged() and (name := watch.difference(watch.again())):
+                trial[0].problem = Unrecordable(f"the step writes to {name}", "Return it in an Output instead.", "")
+
+    def _players(self, eager: list[EagerPass], history: _History) -> list[Player] | None:
+        loss, loss_fn, model = eager[0].loss, eager[0].loss_fn, self._state.model
         package = (getattr(loss_fn, "__module__", None) or "").partition(".")[0]
         watches = (
-            self._model_watches.current(model, lambda: Watch(model, "model", package=package)),
-            self._loss_watches.current(loss_fn, lambda: Watch(loss_fn, "loss_fn", self._state.ids, package)),
+            self._model_watches.current(model, "model", (), package),
+            history.watches.current(loss_fn, "loss_fn", self._state.ids, package),
         )
         if blind_spot := watches[0].blind_spot or watches[1].blind_spot:
-            self._rest_until = self._batches + _LONGEST_REST
+            history.rest = _LONGEST_REST
             raise Unrecordable(f"{blind_spot}, which cannot be watched", "Keep it out of the step's reach.", "")
-        loss = eager[0].loss
-        key = watches[0].digest, watches[1].digest, loss, loss.channels_last, *[form_of(r.shard.batch) for r in eager]
-        case = self._cases.get(key)
-        if case is None and key not in self._seen:
-            self._note_novelty(key)
+        values = watches[0].digest, watches[1].digest
+        key = loss, values, loss.channels_last, *[form_of(run.shard.batch) for run in eager]
+        case = self._recorded.get(key) or self._seen.get(key)
+        if case is None:
+            self._note_novelty(key, watches, history)
             return None
-        self._novelties = 0
-        if case is None and not (self._seen[key] and self._make_room(eager)):
-            return None
-        try:
-            if case is None:
-                self._cases[key] = _Case(self._batches, self._on_each(eager, lambda _, run: rehearse(run).recording))
-                self._cases[key].watches = watches
-                return None
-            case.last_used = self._batches
-            if case.players is None:
-                case.players = self._on_each(eager, lambda index, run: self._player(case, index, run))
-            if not all(map(Player.holds, case.players)):
-                why = "a tensor has changed whose value the step reads in Python"
-                raise Unrecordable(why, "Keep it a tensor, and branch with torch.where.", "")
-            return case.players
-        except Unrecordable:
-            self._cases.pop(key, None)
-            self._seen[key] = 0
-            raise
-        except Exception as error:
-            # If the batch is at fault, the eager pass that follows raises the error again, and the next one may do.
-            self._cases.pop(key, None)
-            self._seen[key] = max(self._seen.get(key, 0) - 1, 0)
-            if self._seen[key]:
-                return None
-            why = f"recording failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise Unrecordable(why, "Make every tensor on the model's device, or set replay=False.", "") from error
+        case.batches += 1
+        case.last_used = self._batches
+        if case.problem:
+            raise Unrecordable(*case.problem.args)
+        if case.players is None:
+            self._advance(key, case, eager, history, watches)
+        if case.players and not all(map(Player.holds, case.players)):
+            why = "a tensor has changed whose value the step reads in Python"
+            self._give_up(key, case, Unrecordable(why, "Keep it a tensor, and branch with torch.where.", ""))
+        return case.players
 
-    def _player(self, case: _Case, index: int, run: EagerPass) -> Player:
-        assert case.recordings is not None
-        if capturer := self._capturers.get(run.replica) or cuda.capturer_for(run.replica.device):
-            self._capturers[run.replica] = capturer
-        return Player(case.recordings[index], run, self._compile, capturer)
-
-    def _on_each(self, eager: list[EagerPass], work: Callable[[int, EagerPass], Any]) -> list[Any]:
-        results, cores = [], cores_for_each(eager[: self._devices])
-        with _recording_lock:
-            for index, run in enumerate(eager):
-                run.shard = _dense(run.shard)
-                with CoreLimit(cores):
-                    results.append(work(index, run))
-        return results
-
-    def _make_room(self, eager: list[EagerPass]) -> bool:
-        capturers = filter(None, (self._capturers.get(run.replica) for run in eager))
-        if len(self._cases) < MOST_RECORDINGS and all(capturer.has_room() for capturer in capturers):
-            return True
-        oldest = min(self._cases, key=lambda key: self._cases[key].last_used, default=None)
-        if oldest is not None and self._batches - self._cases[oldest].last_used > STALE_AFTER:
-            del self._cases[oldest]
-            return True
-        raise Unrecordable("there is no room for more recordings", "Pad batches to fewer shapes.", "")
-
-    def _note_novelty(self, key: Hashable) -> None:
-        self._seen[key] = 2
+    def _note_novelty(self, key: Hashable, watches: tuple[Watch, Watch], history: _History) -> None:
+        self._seen[key] = _Case()
+        self._trial = self._seen[key], watches
         if len(self._seen) > _MOST_SEEN:
             self._seen.popitem(last=False)
-        self._novelties += 1
-        if self._novelties < _PATIENCE:
-            return
-        changed = self._model_watches.just_changed or self._loss_watches.just_changed
-        if changed is None:
+        history.novelties += 1
+        changed = self._model_watches.just_changed or history.watches.just_changed
+        if changed and history.novelties >= 8:
+            if history.novelties % 2 == 0:  # Finding what has changed takes milliseconds, so look ever less often.
+                history.rest = min(history.novelties * 2, _LONGEST_REST)
+            raise Unrecordable(f"{changed} keeps changing", _KEEP_IT_STILL, "")
+        if history.novelties >= MOST_RECORDINGS:
             why = "the batch's shapes or Python values keep changing"
             raise Unrecordable(why, "Pad batches to a few shapes, and put only tensors in them.", "")
-        if self._novelties % 2 == 0:  # Finding what changed takes milliseconds, so look less and less often.
-            self._rest_until = self._batches + min(self._novelties * 2, _LONGEST_REST)
-        raise Unrecordable(
-            f"{changed} changes every step",
-            "Make it a tensor that is changed in place, or keep it out of loss_fn and the model.",
-            "",
-        )
 
-    def _log(self, message: str) -> None:
-        if message not in self._logged and len(self._logged) < _MOST_SEEN:
-            self._logged.add(message)
-            logger.warning("Running without replay: %s", message)
+    def _advance(self, key: Any, case: _Case, eager: list[EagerPass], history: _History, watches: Any) -> None:
+        """Records the case or, on the batch after that, proves the recording."""
+        recordings = case.recordings
+        if recordings is None:
+            # A recording costs as much as dozens of small steps. Where they have not paid, a case must prove common.
+            if history.recordings >= max(8, history.replays / 4) and case.batches < 16:
+                return
+            self._make_room(key, eager)
+            history.recordings += 1
+        try:
+            if recordings is None:
+                case.recordings = self._on_each(eager, lambda _, run: rehearse(run).recording)
+                self._recorded[key], case.watches = case, watches
+            else:
+                case.players = self._on_each(
+                    eager, lambda index, run: Player(recordings[index], run, self._compile, self._capturer(run))
+                )
+        except Unrecordable as problem:
+            self._give_up(key, case, problem)
+        except Exception as error:
+            # If the batch is at fault, the eager pass that follows raises the error again, and the next batch may do.
+            if case.has_failed:
+                why = f"recording failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                self._give_up(key, case, Unrecordable(why, "Leave that call out, or set replay=False.", ""))
+            case.has_failed = True
 
+    def _give_up(self, key: Hashable, case: _Case, problem: Unrecordable) -> None:
+        self._recorded.pop(key, None)
+        self._seen[key] = _Case(problem=Unrecordable(*problem.args))  # Without the traceback and its tensors.
+        raise problem
 
-class _Watches:
-    """The last few snapshots of something, so that going back and forth between states needs no new ones."""
+    def _on_each(self, eager: list[EagerPass], work: Callable[[int, EagerPass], Any]) -> list[Any]:
+        with cuda.one_at_a_time, CoreLimit(cores_for_each(eager[: self._devices])):
+            for run in eager:
+                run.shard = dense(run.shard)
+            return [work(index, run) for index, run in enumerate(eager)]
 
-    def __init__(self) -> None:
-        self._recent: list[Watch] = []
-        self.just_changed: str | None = None
+    def _capturer(self, run: EagerPass) -> cuda.Capturer | None:
+        """Validation has a memory pool of its own, so that it never overwrites a gradient."""
+        key = run.replica, run.loss.training
+        if key not in self._capturers:
+            self._capturers[key] = cuda.capturer_for(run.replica.device)
+        return self._capturers[key]
 
-    def current(self, root: Any, take: Callable[[], Watch]) -> Watch:
-        self.just_changed = None
-        for watch in self._recent:
-            if watch.root == root and watch.unchanged():
-                break
-        else:
-            watch = take()
-            self.just_changed = watch.difference(self._recent[0]) if self._recent else None
-        if not self._recent or watch is not self._recent[0]:
-            self._recent = [watch, *(other for other in self._recent if other.digest != watch.digest)][:4]
-        return watch
-
-
-def form_of(node: Any, values: bool = True) -> Any:
-    """All of a batch but the contents of its tensors and, without `values`, of its other leaves."""
-    if isinstance(node, Tensor):
-        return node.shape, node.dtype, node.stride() if node.layout == torch.strided else None, node.requires_grad
-    parts = children(node)
-    if parts is not None:
-        names = () if isinstance(node, (tuple, list)) else tuple(keys(node))
-        return type(node), names, *[form_of(part, values) for part in parts]
-    if values and not isinstance(node, PLAIN):
-        raise Unrecordable(f"the batch holds a {type(node).__name__}", "Put only tensors in it.", "")
-    return repr(node) if values else type(node)
-
-
-def _dense(shard: Shard) -> Shard:
-    """A tensor with gaps or overlaps is copied, so that the rehearsal's copy of it has the same strides."""
-    if all(map(Tensor.is_contiguous, tensors_in(shard.batch))):
-        return shard
-    return Shard(map_tensors(torch.clone, shard.batch), shard.rows)
+    def _make_room(self, key: Any, eager: list[EagerPass]) -> None:
+        capturers = list(filter(None, map(self._capturer, eager)))
+        while len(self._recorded) >= MOST_RECORDINGS or not all(capturer.has_room() for capturer in capturers):
+            outdated = [
+                other
+                for other, case in self._recorded.items()
+                if (other[0] is key[0] and other[1] != key[1]) or self._batches - case.last_used > STALE_AFTER
+            ]
+            if not outdated:
+                raise Unrecordable("there is no room for more recordings", "Use fewer shapes or smaller batches.", "")
+            oldest = min(outdated, key=lambda other: self._recorded[other].last_used)
+            del self._recorded[oldest]
+            self._seen.pop(oldest, None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast.trainer.replicas.transfer import copy_into
+from abreast.trainer.replicas.transfer import copier, copy_into
 from abreast.trainer.unchanged import Unchanged
 
 _MODULE_TABLES = frozenset(vars(nn.Module()))
@@ -62,7 +62,7 @@ class Mirror:
         edited = not self._unchanged()
         if edited:
             self._rebuild()
-        copy_into(self._state_copies, self._state_sources)
+        self._copy_state()
         return edited
 
     def counterpart(self, value: Any) -> Any:
@@ -90,6 +90,7 @@ class Mirror:
             attributes.pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original.
             self._containers += vars(module), attributes
         self.module: nn.Module = self._counterparts[id(source)]
+        self._copy_state = copier(self._state_copies, self._state_sources)
         self._unchanged = Unchanged(self._containers, parameters + self.parameters + self._state_sources)
 
     def _parameter(self, parameter: nn.Parameter) -> nn.Parameter:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from abreast.trainer.replicas.transfer import copy_into
+from abreast.trainer.replicas.transfer import copier
 from abreast.trainer.unchanged import Unchanged
 
 _hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -37,6 +37,7 @@ class ModelState:
         self.has_convolutions = any(isinstance(module, nn.Conv2d) for module in self.modules)
         self._buffer_tables = [(module._buffers, dict(module._buffers)) for module in self.modules if module._buffers]
         self._saved_buffers = [torch.empty_like(buffer) for buffer in self.buffers]
+        self.save_buffers = copier(self._saved_buffers, self.buffers)
         tables = (table for module in self.modules for table in (module._modules, module._parameters, module._buffers))
         self._unchanged = Unchanged(tables, self.buffers)
 
@@ -46,9 +47,6 @@ class ModelState:
             if isinstance(norm, _BatchNorm) and (norm.training or norm.running_mean is None):
                 return 2
         return 1
-
-    def save_buffers(self) -> None:
-        copy_into(self._saved_buffers, self.buffers)
 
     def restore_buffers(self) -> None:
         for table, saved in self._buffer_tables:

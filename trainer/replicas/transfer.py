@@ -5,7 +5,8 @@ of shards from the host run on a stream of their own.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +50,20 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         with torch.no_grad():
             torch._foreach_copy_(list(targets), list(sources))
+
+
+def copier(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], None]:
+    """`copy_into`, to be called again and again. A GPU copies a list in one kernel only if it has one dtype."""
+    groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources):
+        groups[source.dtype][0].append(target)
+        groups[source.dtype][1].append(source)
+
+    def copy() -> None:
+        for group in groups.values():
+            copy_into(*group)
+
+    return copy
 
 
 def broadcast(sources: Sequence[Tensor], copies: Mapping[torch.device, Sequence[Tensor]]) -> None:
