@@ -42,6 +42,6 @@ class SizedFeed(Feed):
 def _timed(batches: Iterator[Any], timings: Timings) -> Iterator[Any]:
     start = time.perf_counter()
     for batch in batches:
-        timings.data_wait += time.perf_counter() - start
+        timings._note_wait(time.perf_counter() - start)
         yield batch
         start = time.perf_counter()

@@ -18,9 +18,12 @@ from abreast.config.executors import check_executor
 from abreast.config.training import TrainingConfig
 from abreast.dataset.prefetch import prefetch_iterable
 from abreast.dataset.random_access import RandomAccessDataset
+from abreast.trainer.checkpoint import Stateful, capture, require_stepped, restore
+from abreast.trainer.checkpoint_file import on_cpu, read_checkpoint, write_checkpoint, write_safely
 from abreast.trainer.engines.protocol import Engine
 from abreast.trainer.engines.replicate import ReplicateEngine
 from abreast.trainer.feed import Feed, SizedFeed
+from abreast.trainer.files import PathLike
 from abreast.trainer.losses.result import Result
 from abreast.trainer.optimizers import checked_optimizers, refuse_direct_steps
 from abreast.trainer.output import LossFn, Output
@@ -46,7 +49,7 @@ class Trainer:
 
     Attributes:
         steps: The updates made so far. Skipped ones do not count.
-        timings: Where the time has gone.
+        timings: Where the time has gone. Print it for a report.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class Trainer:
         self.devices = list(find_devices(self.config.devices))
         self.is_main = True
         self.steps = 0
-        self.timings = Timings()
+        self.timings = Timings(self.config, self.devices[0])
         self._state, self._engine = self._new_engine(model)
         self._stand_in: tuple[ModelState, Engine] | None = None
         self._update = Update(self._engine, self.config)
@@ -103,9 +106,11 @@ class Trainer:
         if not all(optimizer in self._optimizers for optimizer in optimizers):
             raise ValueError("step() takes optimizers of this trainer. Add the new one to trainer.optimizers first.")
         start = time.perf_counter()
+        if clock := self.timings._clock:
+            clock.mark("between")
         stepped = self._update.step(optimizers or self._optimizers)
         self.steps += stepped
-        self.timings.update += time.perf_counter() - start
+        self.timings._note_step(time.perf_counter() - start)
         return stepped
 
     def sync_gradients(self) -> None:
@@ -147,11 +152,51 @@ class Trainer:
             SizedFeed(batches, self.timings, data.__len__) if isinstance(data, Sized) else Feed(batches, self.timings)
         )
 
+    def save(self, path: PathLike, /, **extras: Stateful) -> None:
+        """Writes all that training needs to go on, to one file, wholly or not at all.
+
+        An extra has `state_dict` and `load_state_dict`: a scheduler, a data set, a `Run`.
+        """
+        require_stepped(self)
+        contents = capture(self, extras)
+        if self.is_main:
+            write_checkpoint(path, contents)
+
+    def load(self, path: PathLike, /, **extras: Stateful) -> None:
+        """Goes on from what `save` wrote, on any devices. If it raises, the trainer and the extras are as they were."""
+        restore(self, read_checkpoint(path), extras, path)
+
+    def export(self, path: PathLike) -> None:
+        """Writes the model's plain `state_dict`, on the CPU, for `torch.load`."""
+        state = self._engine.model_state()
+        if self.is_main:
+            write_safely(path, on_cpu(state))
+
     def _new_engine(self, model: nn.Module) -> tuple[ModelState, Engine]:
         state = ModelState(model.to(placement(self.devices[0])))
         return state, ReplicateEngine(state, self.devices, self.config)
 
+    def _train(self, batch: Any, loss_fn: LossFn | None) -> Result:
+        start = time.perf_counter()
+        model, update, clock = self.model, self._update, self.timings._clock
+        if not (model.training or self._has_warned_of_eval or any(module.training for module in model.modules())):
+            self._has_warned_of_eval = True
+            warnings.warn(
+                "The model is training in eval mode, with no dropout. Call model.train() first.", stacklevel=3
+            )
+        if clock:
+            clock.mark("between")
+        tally = update.before_batch(self._optimizers)
+        with torch._C._DisableAutocast():  # The caller's would reach only the shards that run on its thread.
+            result, tally = self._engine.train(batch, loss_fn or self.loss_fn, tally)
+        update.after_batch(tally)
+        if clock:
+            clock.mark("forward_backward")
+        self.timings.forward_backward += time.perf_counter() - start
+        return result
+
     def _validate(self, batch: Any, loss_fn: LossFn | None, model: nn.Module) -> Result:
+        self.timings._note_validation()
         with torch.inference_mode(False), torch._C._DisableAutocast():
             if model is self.model:
                 return self._engine.validate(batch, loss_fn or self.loss_fn)
@@ -165,17 +210,7 @@ def train_batch(trainer: Trainer, batch: Any, *, loss_fn: LossFn | None = None) 
 
     If it raises, the batch leaves no trace in the model or the gradient, and the trainer still works.
     """
-    start = time.perf_counter()
-    model, update = trainer.model, trainer._update
-    if not (model.training or trainer._has_warned_of_eval or any(module.training for module in model.modules())):
-        trainer._has_warned_of_eval = True
-        warnings.warn("The model is training in eval mode, with no dropout. Call model.train() first.", stacklevel=2)
-    tally = update.before_batch(trainer.optimizers)
-    with torch._C._DisableAutocast():  # The caller's would reach only the shards that run on its thread.
-        result, tally = trainer._engine.train(batch, loss_fn or trainer.loss_fn, tally)
-    update.after_batch(tally)
-    trainer.timings.forward_backward += time.perf_counter() - start
-    return result.output()
+    return trainer._train(batch, loss_fn).output()
 
 
 def validate_batch(trainer: Trainer, batch: Any, *, loss_fn: LossFn | None = None) -> Output:

@@ -1,6 +1,6 @@
 """What the trainer asks of a strategy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -60,3 +60,15 @@ class Engine(Protocol):
 
     def discard(self) -> None:
         """Drops the sums."""
+
+    def model_state(self) -> dict[str, Any]:
+        """The `state_dict` that the whole model would have on one device."""
+
+    def load_model_state(self, state: Mapping[str, Any]) -> None:
+        """Raises a `RuntimeError` if the names or shapes are not the model's."""
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The `state_dict` that the optimizer would have on one device."""
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """Takes what `optimizer_state` gave, under any strategy."""

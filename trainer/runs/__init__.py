@@ -1,0 +1,1 @@
+"""Whole training runs: `fit`, and the parts that it is made of."""
