@@ -83,7 +83,13 @@ def abreast_loop(trainer, batches, edit=None):
     return [loss.item() for loss in losses]
 
 
+def allowing_for_a_gpu(tolerance, model):
+    """A CUDA graph takes the learning rate as a float32 tensor."""
+    return max(tolerance, 1e-6) if tolerance and next(model.parameters()).is_cuda else tolerance
+
+
 def assert_same_weights(model, expected, tolerance=1e-9):
+    tolerance = allowing_for_a_gpu(tolerance, model)
     torch.testing.assert_close(
         model.state_dict(), expected.state_dict(), rtol=tolerance, atol=tolerance, check_device=False
     )
@@ -108,6 +114,7 @@ class Setup:
         torch.manual_seed(1)
         model = make()
         trainer = self.trainer(model, loss_fn, optimizer(model), **settings)
+        tolerance = allowing_for_a_gpu(tolerance, model)
         assert abreast_loop(trainer, batches, edit) == pytest.approx(losses, rel=tolerance, abs=tolerance)
         assert_same_weights(model, expected, tolerance)
         return trainer

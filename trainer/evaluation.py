@@ -68,7 +68,7 @@ def predict(
     """
 
     def outputs_only(replica: nn.Module, shard: Any) -> Output:
-        return Output(_NO_LOSS, weight=1, outputs=fn(replica, shard))
+        return Output(trainer.local(_NO_LOSS), weight=1, outputs=fn(replica, shard))
 
     parts, rows = [], []
     for batch, result in _results(trainer, data, outputs_only, model):

@@ -236,7 +236,8 @@ def test_what_only_looks_like_data_is_recorded(replay):
     def loss_fn(model, batch):
         scale = torch.tensor([1.0, 2.0], device=batch[0].device)
         scale *= int(torch.arange(3).sum())
-        return F.mse_loss(model(batch[0])[:, [0, 2, 1]], F.one_hot(batch[1], 3) * scale[1])
+        belief = torch.distributions.Normal(model(batch[0])[:, [0, 2, 1]], scale[0])
+        return -belief.log_prob(F.one_hot(batch[1], 3) * scale[1]).mean()
 
     assert replay.equals_plain_loop(mlp, loss_fn, labelled()).replayed == 4
 

@@ -1,16 +1,15 @@
 """Extra calls of a loss function on a few rows, which show how it depends on them."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast.trainer.batches import Shard, take_rows
+from abreast.trainer.compare import sampled
 from abreast.trainer.extra_calls import ExtraCall
 from abreast.trainer.losses.result import Result
 from abreast.trainer.output import WholeBatch
@@ -44,22 +43,12 @@ class Probe:
             result = run.forward()
             if isinstance(result, WholeBatch):
                 return result, []
-            return result.weighed(len(rows), alone=False), run.backward(1.0) if run.loss.training else []
+            return result.weighed(len(rows), alone=False), sampled(run.backward(1.0) if run.loss.training else [])
 
     def reorderings(self) -> list[list[int]]:
         """A loss that changes under one of these mixes rows, or draws noise, in a way that cannot be judged."""
         rows = self.rows
         return [[rows[0], rows[2], rows[1], *rows[3:]], [*rows[1:], rows[0]], [*rows[::2], *rows[1::2]][::-1]]
-
-
-def norm(tensors: Sequence[Tensor | None]) -> float:
-    dense = [tensor.to_dense() for tensor in tensors if tensor is not None]
-    return math.hypot(*(float(torch.linalg.vector_norm(t.float() if t.element_size() < 4 else t)) for t in dense))
-
-
-def distance(these: Sequence[Tensor | None], those: Sequence[Tensor | None]) -> float:
-    pairs = zip(these, those, strict=True)
-    return math.hypot(*(norm([a, b] if a is None or b is None else [a.to_dense() - b.to_dense()]) for a, b in pairs))
 
 
 class _NoBatchStatistics(TorchFunctionMode):
@@ -79,30 +68,20 @@ class _ConstantDraws(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        names = [argument.name for argument in func._schema.arguments]
-        given = {**dict(zip(names, args)), **kwargs}
+        names = [argument.name for argument in func._schema.arguments[: len(args)]]
+        given = dict(zip(names, args)) | kwargs
         name = func._schema.name.removeprefix("aten::").removesuffix("_").removesuffix("_like")
-        given.update({key: 0.0 for key in ("dropout", "dropout_p") if key in given})
-        if name == "native_dropout":
-            given["p"] = 0.0
-        if "generator" in given:
-            given["generator"] = None  # The user's own must not move.
-        result = func(*[given[key] for key in names[: len(args)]], **{key: given[key] for key in kwargs})
+        # No dropout inside fused kernels, and no draw from the user's own generator.
+        given |= {"dropout": 0.0, "dropout_p": 0.0, "generator": None} | ({"p": 0.0} if "dropout" in name else {})
+        result = func(*[given[key] for key in names], **{key: given[key] for key in kwargs})
         if name == "randperm":
             return result.copy_(torch.arange(len(result)))
         if name == "bernoulli":
             return result.fill_(1)
-        if name in ("rand", "randn", "randint", "random", "uniform", "exponential") or func is _NORMAL_IN_PLACE:
-            return result.fill_(self._typical(name, dict(zip(names, args)) | kwargs))
-        return result
-
-    @staticmethod
-    def _typical(name: str, given: dict[str, Any]) -> float:
         if name in ("randint", "random"):
-            return given.get("low", given.get("from", 0))
-        if name == "uniform":
-            return 0.375 * given.get("from", 0.0) + 0.625 * given.get("to", 1.0)
-        return given.get("mean", 0.0) + 0.625 * given.get("std", 1.0)
-
-
-_NORMAL_IN_PLACE = torch.ops.aten.normal_.default
+            return result.fill_(given.get("low", given.get("from", 0)))
+        if name in ("rand", "uniform", "exponential"):
+            return result.fill_(0.375 * given.get("from", 0.0) + 0.625 * given.get("to", 1.0))
+        if name in ("randn", "normal"):
+            return result.zero_().add_(given.get("mean", 0.0) + 0.625 * given.get("std", 1.0))
+        return result

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from abreast.trainer.losses.probe import Probe, distance, norm
+from abreast.trainer.compare import distance, norm
+from abreast.trainer.losses.probe import Probe
 from abreast.trainer.losses.result import Result
 from abreast.trainer.replicas.transfer import Gradients, add_into
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from abreast.trainer.losses.probe import Probe, distance, norm
+from abreast.trainer.compare import distance, norm
+from abreast.trainer.losses.probe import Probe
 from abreast.trainer.losses.result import Result, read_result
 from abreast.trainer.output import WholeBatch
 from abreast.trainer.passes import EagerPass, require_gradient

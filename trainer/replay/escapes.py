@@ -1,6 +1,8 @@
 """Catches what a recording of operators would miss: values that pass through Python."""
 
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,7 +45,8 @@ class TensorReads(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         read: list[Tensor] = []
-        if func in _READS:
+        only_checking = _only_checks(func, args, kwargs)
+        if func in _READS and not only_checking:
             read = [args[0]]
         elif func in _BUILDS_FROM_LISTS:
             parts = args[1] if func is Tensor.__getitem__ and isinstance(args[1], tuple) else args
@@ -54,11 +57,22 @@ class TensorReads(TorchFunctionMode):
             raise Unrecordable("a kernel is launched outside torch's dispatcher", "Register it with torch.library.")
         for tensor in read:
             self._on_read(tensor, func.__name__)
-        self.only_checking = func is F.one_hot and (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0
+        self.only_checking = only_checking
         try:
             return func(*args, **kwargs)
         finally:
             self.only_checking = False
+
+
+def _only_checks(func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """`one_hot` checks its labels, and a distribution its arguments. A replay does without that."""
+    if func is F.one_hot:
+        return bool((args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0)
+    if func is not Tensor.__bool__:
+        return False
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    caller = next(frame for frame in callers if frame.f_code.co_name != "__torch_function__")
+    return bool(caller.f_globals.get("__name__") == "torch.distributions.distribution")
 
 
 def refuse_python_values(call: ExtraCall, draws: bool) -> None:

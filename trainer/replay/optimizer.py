@@ -94,7 +94,7 @@ class _Group:
         self._repeats = self._repeats + 1 if key == self._last_key else 0
         self._last_key = key
         if key != self._graph_key and self._repeats == (16 if self._graph else 2):  # A capture waits for the GPU.
-            self._rate = torch.zeros((), device=gradients[0].device)
+            self._rate = torch.zeros((), dtype=torch.float32, device=gradients[0].device)  # The kernels' type.
             self._graph, _ = capturer.capture(lambda: self._kernel(settings, gradients, self._rate))
             self._graph_key = key
         if self._graph and key == self._graph_key:

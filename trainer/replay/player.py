@@ -1,6 +1,5 @@
 """Proves a recording on a second batch, and plays it."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 
 from abreast.trainer.batches import Shard
+from abreast.trainer.compare import distance, norm, sampled
 from abreast.trainer.generators import undoing_draws
-from abreast.trainer.losses.probe import distance, norm
 from abreast.trainer.losses.result import Result
 from abreast.trainer.nested import map_tensors, tensors_in
 from abreast.trainer.passes import EagerPass
@@ -79,7 +78,8 @@ class Player:
             outputs, gradients = self._run(program, inputs)
         wanted = tensors_in(expected.result)
         tolerance = 1e-5 if self._seed.is_cpu else 2e-2  # A GPU's atomic additions come in any order.
-        groups = [([a], [b]) for a, b in zip(outputs, wanted)] + [(gradients, expected.gradients)]
+        groups = [([a], [b]) for a, b in zip(sampled(outputs), sampled(wanted))]
+        groups.append((sampled(gradients), expected.gradients))
         if len(outputs) != len(wanted) or not all(_close(these, those, tolerance) for these, those in groups):
             raise Unrecordable(
                 "a recording gave another result than the step itself on the next batch",
@@ -120,11 +120,8 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _close(these: Sequence[Tensor | None], those: Sequence[Tensor | None], tolerance: float) -> bool:
+    """Both are `sampled`. An overflow, or the 0/0 of a shard without weight, is right if both have it."""
     if [t if t is None else t.shape for t in these] != [t if t is None else t.shape for t in those]:
         return False
-    # An overflow, or the 0/0 of a shard without weight, is right if both have it.
-    finite = functools.partial(
-        map_tensors, lambda tensor: (tensor if tensor.is_complex() else tensor.double()).nan_to_num(1e30, 1e30, -1e30)
-    )
-    these, those = finite(list(these)), finite(list(those))
+    these, those = map_tensors(lambda tensor: tensor.nan_to_num(1e30, 1e30, -1e30), (list(these), list(those)))
     return distance(these, those) <= tolerance * norm(those)

@@ -5,9 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
-from abreast.trainer.replay.recorder import Call, Name, Recording
+from abreast.trainer.replay.recorder import Call, Name, Recording, of_kind, replaced
 
 aten = torch.ops.aten
 
@@ -23,7 +22,7 @@ def build(recording: Recording, kind: Literal["direct", "compiled", "checking"])
     """A `checking` program fills new memory with NaN, so that a kernel that was not recorded is missed loudly."""
     constants: dict[str, Any] = {name: tensor.detach() for name, tensor in recording.outside.items()}
     forward, backward, same = _simplify(recording, constants, fold=kind != "compiled")
-    outputs, gradients = tree_map(lambda name: same.get(name, name), (recording.outputs, recording.gradients))
+    outputs, gradients = replaced(Name, lambda name: same.get(name, name), (recording.outputs, recording.gradients))
 
     def text(value: Any) -> str:
         if isinstance(value, Name) or value is None or type(value) in (bool, int):
@@ -43,8 +42,7 @@ def build(recording: Recording, kind: Literal["direct", "compiled", "checking"])
             live.update(used)
             keywords = ", ".join(f"{key!r}: {text(value)}" for key, value in call.kwargs.items())
             arguments = [*map(text, call.args), *[f"**{{{keywords}}}"] * bool(keywords)]
-            target = text(tree_map(lambda name: name or Name("_"), call.results)) if _names(call.results) else "_"
-            written.append(f"{target} = {text(_callable(call.operator, kind))}({', '.join(arguments)})")
+            written.append(f"{_target(call.results)} = {text(_callable(call.operator, kind))}({', '.join(arguments)})")
         return written[::-1]
 
     made = {*recording.inputs, *_names([call.results for call in forward])}
@@ -77,16 +75,16 @@ def _simplify(
     transposes: dict[Name, Name] = {}
     kept: dict[int, Call] = {}
     for index, call in enumerate(calls):
-        args, kwargs = tree_map(lambda x: same.get(x, x) if isinstance(x, Name) else x, (call.args, call.kwargs))
+        args, kwargs = replaced(Name, lambda name: same.get(name, name), (call.args, call.kwargs))
         inputs, results = _names((args, kwargs)), _names(call.results)
         plain_view = call.operator.is_view and reshaped.isdisjoint([*inputs, *_names(call.args), *results])
         if plain_view and call.operator in (aten.detach.default, aten.alias.default) and results:
             same[results[0]] = args[0]
         elif plain_view and call.operator is aten.t.default and args[0] in transposes:
             same[results[0]] = transposes[args[0]]
-        elif plain_view and fold and all(name in constants for name in inputs):
-            given = tree_map(lambda x: constants[x] if isinstance(x, Name) else x, (args, kwargs))
-            constants.update(zip(tree_leaves(call.results), tree_leaves(call.operator(*given[0], **given[1]))))
+        elif plain_view and fold and results and all(name in constants for name in inputs):
+            given = replaced(Name, constants.get, (args, kwargs))
+            constants.update(zip(results, of_kind(Tensor, call.operator(*given[0], **given[1])), strict=True))
         else:
             kept[index] = Call(call.operator, args, kwargs, call.results)
             if plain_view and call.operator is aten.t.default:
@@ -106,7 +104,13 @@ def _function(head: str, guard: str, lines: list[str], returned: str) -> str:
 
 
 def _names(tree: Any) -> list[Name]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Name)]
+    return of_kind(Name, tree)
+
+
+def _target(results: Any) -> str:
+    if isinstance(results, list):
+        return f"[{', '.join(map(_target, results))}]"
+    return results if isinstance(results, Name) else "_"
 
 
 def _callable(operator: Any, kind: str) -> Any:

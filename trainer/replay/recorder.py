@@ -1,5 +1,8 @@
 """Writes down the operators that a pass runs, forward and backward, below autograd and autocast."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from abreast.trainer.replay.escapes import TensorReads, Unrecordable
@@ -20,11 +22,31 @@ class Name(str):
     """A variable of the recording."""
 
 
+def of_kind(kind: type, node: Any) -> list[Any]:
+    """Everything of that kind in an operator's arguments or results. Torch's pytrees are far slower."""
+    found = []
+    for item in node.values() if type(node) is dict else node if isinstance(node, (list, tuple)) else (node,):
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += of_kind(kind, item)
+    return found
+
+
+def replaced(kind: type, fn: Callable[[Any], Any], node: Any) -> Any:
+    """`node` with `fn` applied to everything of that kind in it."""
+    if isinstance(node, (list, tuple)):
+        return [item if type(item) is int else replaced(kind, fn, item) for item in node]
+    if type(node) is dict:
+        return {key: replaced(kind, fn, item) for key, item in node.items()}
+    return fn(node) if isinstance(node, kind) else node
+
+
 class Call(NamedTuple):
     operator: Any
     args: Any
     kwargs: dict[str, Any]
-    results: Any  # Shaped like the operator's result, with a Name for each new tensor and None elsewhere.
+    results: Any  # Shaped like the operator's result, with a Name for each new tensor.
 
 
 @dataclass
@@ -41,7 +63,6 @@ class Recording:
     written: list[Tensor] = field(default_factory=list)  # Outside tensors that it changes, such as running statistics.
     generators: list[torch.Generator] = field(default_factory=list)  # The user's own.
     assumed: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Outside tensors that Python read, and values.
-    strides: dict[str, Any] = field(default_factory=dict)
     draws: bool = False
 
 
@@ -55,6 +76,7 @@ class Recorder(TorchDispatchMode):
         self.calls = self.recording.forward
         self._device = device
         self._names = WeakIdKeyDictionary()
+        self._numbers = itertools.count()
         self._sources: dict[StorageWeakRef, Sources] = {}
         self._own: set[StorageWeakRef] = set()  # Memory of the batch, and memory that the pass allocated.
         self._before: list[tuple[Tensor, Tensor]] = []
@@ -101,9 +123,8 @@ class Recorder(TorchDispatchMode):
             literal, func = args[0], aten.clone.default
             self.recording.outside[self._new_name(literal)] = literal
             self._sources[_storage(literal)] = frozenset()
-        leaves = tree_leaves((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        named_args, named_kwargs = tree_map(lambda x: self.name_of(x) if isinstance(x, Tensor) else x, (args, kwargs))
+        tensors = of_kind(Tensor, (args, kwargs))
+        named_args, named_kwargs = replaced(Tensor, self.name_of, (args, kwargs))
         if torch.Tag.data_dependent_output in func.tags:
             for tensor in () if self.reads.only_checking else tensors:
                 self._read(tensor, "item")
@@ -113,24 +134,21 @@ class Recorder(TorchDispatchMode):
                 self._read(tensor, func._schema.name, "Keep the shape fixed, with torch.where or a product by a mask.")
         draws = _draws(func, args, kwargs)
         written = _written(func, args, kwargs)
-        self._save(written, [leaf for leaf in leaves if isinstance(leaf, torch.Generator)])
+        self._save(written, of_kind(torch.Generator, (args, kwargs)) if draws else [])
 
         result = func(*args, **kwargs)
 
-        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        made = of_kind(Tensor, result)
         if draws and made[0].device != self._device:
             raise Unrecordable(f"the step draws on {made[0].device}", "Pass device= to the draw.")
         self.recording.draws |= draws
         self._pass_on_sources(tensors, written, made, draws)
-        results = tree_map(
-            lambda x: self._new_name(x) if isinstance(x, Tensor) and x not in self._names else None, result
-        )
+        results = replaced(Tensor, lambda tensor: None if tensor in self._names else self._new_name(tensor), result)
         self.calls.append(Call(func, named_args, named_kwargs, results))
         return result
 
     def _new_name(self, tensor: Tensor) -> Name:
-        name = self._names[tensor] = Name(f"t{len(self.recording.strides)}")
-        self.recording.strides[name] = tensor.stride()
+        name = self._names[tensor] = Name(f"t{next(self._numbers)}")
         return name
 
     def _save(self, written: list[Tensor], generators: list[torch.Generator]) -> None:
@@ -174,7 +192,14 @@ def _given(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, 
     return [*zip(arguments, args), *((a, kwargs.get(a.name, a.default_value)) for a in arguments[len(args) :])]
 
 
+@functools.cache
+def _may_write(operator: Any) -> bool:
+    return operator._schema.is_mutable or any(a.name == "running_mean" for a in operator._schema.arguments)
+
+
 def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if not _may_write(operator):
+        return []
     given = _given(operator, args, kwargs)
     # The batch norms write their running statistics without saying so in their schemas.
     updates = "backward" not in operator.__name__ and any(a.name == "training" and value for a, value in given)
@@ -183,7 +208,7 @@ def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         for argument, value in given
         if (argument.alias_info and argument.alias_info.is_write) or (updates and argument.name.startswith("running_"))
     ]
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return of_kind(Tensor, values)
 
 
 def _draws(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:

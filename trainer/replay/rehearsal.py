@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from abreast.trainer.batches import Shard
+from abreast.trainer.compare import sampled
 from abreast.trainer.extra_calls import ExtraCall
 from abreast.trainer.losses.graph import leaves_of
 from abreast.trainer.losses.result import Result
@@ -22,7 +23,7 @@ SEED = 1024.0  # Large enough that fp16 gradients do not vanish, and small enoug
 class Rehearsal(NamedTuple):
     recording: Recording
     result: Result
-    gradients: Gradients
+    gradients: Gradients  # Sampled.
 
 
 def rehearse(run: EagerPass) -> Rehearsal:
@@ -54,7 +55,7 @@ def rehearse(run: EagerPass) -> Rehearsal:
         recorder.undo()
         replica.take_gradients()
     refuse_python_values(calls, recording.draws)
-    return Rehearsal(recorder.finish(), map_tensors(Tensor.detach, result), gradients)
+    return Rehearsal(recorder.finish(), map_tensors(Tensor.detach, result), sampled(gradients))
 
 
 def _refuse_other_parameters(run: EagerPass) -> None:
