@@ -1,5 +1,6 @@
 """Turns a recording into two plain Python functions, which call the operators one after another."""
 
+import linecache
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from abreast.trainer.replay.recorder import Call, Name, Recording, of_kind, replaced
 
 aten = torch.ops.aten
+_FILE = "<abreast replay>"
 
 
 class Program(NamedTuple):
@@ -56,8 +58,11 @@ def build(recording: Recording, kind: Literal["direct", "compiled", "checking"])
     source += _function(
         f"backward(saved, {recording.seed or '_'})", guard, unpack + lines(backward, gradients), text(gradients)
     )
-    exec(compile(source, "<abreast replay>", "exec"), constants)
+    constants = {str(name): value for name, value in constants.items()}  # torch.compile guards only plain keys.
+    exec(compile(source, _FILE, "exec"), constants)
     if kind == "compiled":
+        # All functions without a source file share one wrapper in torch.compile, and its eight variants.
+        linecache.cache[_FILE] = 0, None, [], _FILE
         return Program(*(torch.compile(constants[name], dynamic=False, fullgraph=True) for name in Program._fields))
     return Program(*(constants[name] for name in Program._fields))
 
