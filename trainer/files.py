@@ -1,13 +1,16 @@
 """Writes a file wholly or not at all."""
 
+import glob
 import os
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 UNFINISHED = ".unfinished"
+_ABANDONED_SECONDS = 600  # A draft that nobody has written to for so long was left by a process that was killed.
 
 
 @contextmanager
@@ -17,6 +20,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Pass the path of a file.")
     target.parent.mkdir(parents=True, exist_ok=True)
+    for old in target.parent.glob(f".{glob.escape(target.name)}.*{UNFINISHED}"):
+        with suppress(FileNotFoundError):
+            if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                old.unlink()
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}{UNFINISHED}")
     try:
         yield draft

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from abreast.dataset.position import Position
 from abreast.dataset.random_access import RandomAccessDataset
 from abreast.trainer.checkpoint import generator_states, set_generator_states
 from abreast.trainer.nested import children
@@ -33,6 +34,9 @@ class Epochs:
     def __init__(self, trainer: Trainer, data: Iterable[Any], resumable: bool) -> None:
         self._trainer, self._data, self._resumable = trainer, data, resumable
         self._feed = trainer.iterate_dataset(data)
+        end_unfinished_pass(data)
+        if isinstance(data, RandomAccessDataset) and data.delivered == self.length():
+            list(self._feed)  # The user has loaded a state from an epoch's last batch, so this pass is empty.
         self._epoch = 0
         self._records: list[dict[str, Any]] = []  # How each pass began, and how far it got.
         self._loaded_generators: list[torch.Tensor] | None = None
@@ -58,6 +62,12 @@ class Epochs:
         self._epoch += 1
         if _is_forgetful(self._data):
             self._records.clear()
+
+    def leave(self) -> None:
+        """After loading a finished run, leaves the data as that run did, for the next stage."""
+        self._catch_up()
+        if isinstance(self._data, RandomAccessDataset) and self._data.delivered and not self._data._begun:
+            iter(self._feed)
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self._data, RandomAccessDataset):
@@ -109,6 +119,12 @@ class Epochs:
     def _set_own_generators(self, states: list[torch.Tensor]) -> None:
         for generator, state in zip(own_generators(self._data), states):
             generator.set_state(state)
+
+
+def end_unfinished_pass(data: object) -> None:
+    """After a peek at one batch, the next pass is a new epoch. A state taken now would resume the old one instead."""
+    if isinstance(data, RandomAccessDataset) and data._begun:
+        data._move_to(Position(data.epoch + 1))
 
 
 def own_generators(data: object) -> list[torch.Generator]:

@@ -51,11 +51,11 @@ def fit(
     """
     plan = _Plan(train, valid, epochs, steps, accumulate, validate_every, metrics, keep, save_seconds)
     require_stepped(trainer)
-    passes = Epochs(trainer, train, resumable=checkpoint is not None)
+    data = Epochs(trainer, train, resumable=checkpoint is not None)
     run = Run(trainer, listeners)
     if progress and not any(isinstance(listener, Progress) for listener in run.listeners):
-        run.listeners.append(Progress(plan.total_steps(passes.length())))
-    folder = Folder(checkpoint, run, passes, keep, save_seconds)
+        run.listeners.append(Progress(plan.total_steps(data.length())))
+    folder = Folder(checkpoint, run, data, keep, save_seconds)
     folder.resume()
     with folder.catching_sigterm(), run:
         if not plan.is_done(run):
@@ -63,18 +63,19 @@ def fit(
         folder.save()  # A state that cannot be saved fails now, and not after the first epoch.
         try:
             while not plan.is_done(run):
-                _train_epoch(run, passes, plan, folder)
+                _train_epoch(run, data, plan, folder)
                 folder.save()
         finally:
             trainer.zero_grad()
+        data.leave()
         if run.unreported:  # After the last save, so that a run that is extended equals one that never ended here.
             plan.report(run)
     return run.history
 
 
-def _train_epoch(run: Run, passes: Epochs, plan: "_Plan", folder: Folder) -> None:
+def _train_epoch(run: Run, data: Epochs, plan: "_Plan", folder: Folder) -> None:
     window = 0
-    with closing(iter(passes)) as batches:
+    with closing(iter(data)) as batches:
         for batch in batches:
             run.train_batch(batch)
             window = (window + 1) % plan.accumulate

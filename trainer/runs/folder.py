@@ -27,10 +27,10 @@ _stages: WeakKeyDictionary[Trainer, dict[Path, list[Any]]] = WeakKeyDictionary()
 class Folder:
     """Files are numbered in the order of writing, so none is ever overwritten. With no `path`, nothing is saved."""
 
-    def __init__(self, path: PathLike | None, run: Run, passes: Epochs, keep: int, seconds: float) -> None:
+    def __init__(self, path: PathLike | None, run: Run, data: Epochs, keep: int, seconds: float) -> None:
         self._path = None if path is None else Path(path).resolve()
         self._run, self._keep, self._seconds = run, keep, seconds
-        self._extras: dict[str, Stateful] = {"setup": _Setup(run.trainer), "run": run, "data": passes}
+        self._extras: dict[str, Stateful] = {"setup": _Setup(run.trainer), "run": run, "data": data}
         self._stage = _stage_of(run.trainer, self._path) if self._path else 0
         self._due = time.monotonic() + seconds
         self._saved_at: tuple[int, int] | None = None
@@ -49,6 +49,8 @@ class Folder:
             else:
                 restore(self._run.trainer, contents, self._extras, file)
                 self._saved_at = self._run.epoch, self._run.batch
+                if contents["extras"]["run"]["stopped"] and self._files(self._stage + 1):
+                    self._run.stop()
                 logger.info("Resumed from %s, at step %d.", file, self._run.trainer.steps)
                 return
 

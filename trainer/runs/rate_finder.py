@@ -11,7 +11,7 @@ import numpy as np
 from abreast.dataset.checks import whole_number
 from abreast.trainer.checkpoint import Stateful, apply, require_stepped, snapshot
 from abreast.trainer.replicas.model_state import ModelState
-from abreast.trainer.runs.epochs import own_generators
+from abreast.trainer.runs.epochs import end_unfinished_pass, own_generators
 from abreast.trainer.trainer import Trainer, train_batch
 
 _SMOOTHING = 0.8
@@ -66,6 +66,7 @@ def find_learning_rate(
 @contextmanager
 def _undone(trainer: Trainer, data: Iterable[Any]) -> Iterator[None]:
     require_stepped(trainer)
+    end_unfinished_pass(data)
     extras = {"data": data} if isinstance(data, Stateful) else {}
     before = snapshot(trainer, extras)
     generators = [(generator, generator.get_state()) for generator in own_generators(data)]

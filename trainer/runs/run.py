@@ -64,7 +64,10 @@ class Run:
 
     def __exit__(self, *exception: Any) -> None:
         self._is_open = False
-        self._started.__exit__(*exception)
+        try:
+            self._started.__exit__(*exception)
+        finally:
+            self.error = None  # Its traceback leads back here, and the cycle would keep every batch in it alive.
 
     @property
     def loss(self) -> float | None:
@@ -129,6 +132,7 @@ class Run:
             **{name: getattr(self, name) for name in _COUNTERS},
             "history": list(map(dict, self.history)),
             "means": means,
+            "stopped": self.stopped,
             "resumed": self.resumed or self._is_open or bool(self.epoch or self.batch),
             "listeners": {name: listener.state_dict() for name, listener in self._stateful().items()},
         }
