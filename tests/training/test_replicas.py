@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 import warnings
 import weakref
 
@@ -80,6 +81,43 @@ def test_what_forward_writes_is_the_first_shards(setup):
     trainer = setup.trainer(model, lambda model, x: model(x).mean(), sgd(model, lr=0))
     abreast_loop(trainer, [torch.tensor([1.0, 1, 5, 5])] * 5)
     assert (model.last.item(), model.total.item(), model.firsts) == (5, 5, [1] * 5)
+
+
+def test_a_weight_that_forward_writes_is_written_once(setup):
+    class Averaged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.online, self.average = nn.Linear(4, 3), nn.Linear(4, 3).requires_grad_(False)
+
+        def forward(self, x):
+            self.average.weight.data.lerp_(self.online.weight.data, 0.25)
+            return self.online(x) + self.average(x)
+
+    trainer = setup.equals_plain_loop(Averaged, cross_entropy, labelled(10))
+    assert trainer.replayed >= 7 * setup.replay
+
+
+@pytest.mark.parametrize("from_step", [0, 5])
+def test_a_helper_object_that_forward_writes(setup, from_step):
+    class Context:
+        in_use = False
+
+    class Contextual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.context = mlp(), Context()
+
+        def forward(self, x):
+            if not self.context.in_use:
+                return self.body(x)
+            self.context.gate = x[:, :1]
+            time.sleep(0.002)  # Gives another shard the chance to overwrite it.
+            return self.body(x) * self.context.gate
+
+    def edit(step, model, _):
+        model.context.in_use = step >= from_step
+
+    setup.equals_plain_loop(Contextual, cross_entropy, labelled(8, rows=6), edit=edit)
 
 
 def test_batch_norm_statistics_merge_by_rows(setup):

@@ -24,6 +24,7 @@ from abreast.trainer.replay.optimizer import FusedUpdates
 from abreast.trainer.replay.replay import Replay
 from abreast.trainer.replicas.model_state import ModelState, muted
 from abreast.trainer.replicas.replica import Replicas
+from abreast.trainer.replicas.shared_writes import catching_shared_writes
 from abreast.trainer.replicas.transfer import add_into, move
 from abreast.trainer.watch import Watch
 
@@ -108,7 +109,9 @@ class ReplicateEngine:
             eager = self._eager_passes(shards, loss, loss_fn)
             replays = self._replay.passes(eager) if self._replay else None
             run = BatchRun(batch, eager, self._replicas, self._how_to_run(eager, replays is not None), tally)
-            result = run.run(replays or eager)
+            mirror = None if replays else eager[-1].replica.mirror
+            with catching_shared_writes(self._state, mirror, loss) if mirror else nullcontext():
+                result = run.run(replays or eager)
         except Retry:
             self._undo()
             return self._attempt(batch, shards, loss, loss_fn, tally)
@@ -141,7 +144,7 @@ class ReplicateEngine:
         loss = passes[0].loss
         if loss.check_is_due:
             loss.takes_turns = reaches_shared_state(Watch(passes[0].loss_fn, "loss_fn", self._state.ids))
-        in_turns = loss.takes_turns or share_state(passes[: len(self._devices)])
+        in_turns = loss.takes_turns or share_state(passes[: len(self._devices)], loss)
         return functools.partial(self._waves.on_threads, in_turns=in_turns)
 
     def _gains_from_threads(self, passes: list[EagerPass], replayed: bool) -> bool:

@@ -14,6 +14,7 @@ from torch.nn.modules.loss import _Loss
 from abreast.config.cores import CoreLimit, release_cores
 from abreast.dataset.draws import OwnDraws
 from abreast.trainer.dispatch import Dispatcher, Turns
+from abreast.trainer.losses.loss import Loss
 from abreast.trainer.passes import Pass, cores_for_each
 from abreast.trainer.replicas.mirror import has_user_hooks
 from abreast.trainer.watch import Watch
@@ -107,12 +108,15 @@ def _no_one_waits(reenters: Callable[[], bool]) -> None:
     pass
 
 
-def share_state(passes: Sequence[Pass]) -> bool:
-    """Whether the replicas' forward passes meet: in the user's hooks, or in the generator of a GPU named twice."""
+def share_state(passes: Sequence[Pass], loss: Loss) -> bool:
+    """Whether forward passes meet: in the user's hooks, a helper object, or the generator of a GPU named twice."""
     gpus = [run.replica.device for run in passes if run.replica.device.type == "cuda"]
     mirror = passes[-1].replica.mirror
-    hooks = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks or (mirror and mirror.hooked)
-    return bool(hooks) or len(set(gpus)) < len(gpus)
+    if mirror and (mirror.hooked or (mirror.shared_tables and loss.writes_shared_objects is not False)):
+        return True
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks) or len(set(gpus)) < len(
+        gpus
+    )
 
 
 def reaches_shared_state(watch: Watch) -> bool:

@@ -31,6 +31,7 @@ class Loss:
         self.training = training
         self.split_batches = 0
         self.takes_turns = False  # It closes over something that a call changes.
+        self.writes_shared_objects: bool | None = None  # See shared_writes.py. Until it is known, passes take turns.
         self.channels_last = True  # Until the step proves to rely on the usual layout.
         self.shared_scalars: set[int] | None = None  # See whole_batch.find_shared_scalars.
         self._labels_from: Literal["graph", "trace"] | None = None

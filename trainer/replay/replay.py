@@ -110,7 +110,7 @@ class Replay:
         if blind_spot := watches[0].blind_spot or watches[1].blind_spot:
             history.rest = _LONGEST_REST
             raise Unrecordable(f"{blind_spot}, which cannot be watched", "Keep it out of the step's reach.", "")
-        values = watches[0].digest, watches[1].digest
+        values = watches[0].digest, watches[1].digest, len(self._state.written)
         key = loss, values, loss.channels_last, *[form_of(run.shard.batch) for run in eager]
         case = self._recorded.get(key) or self._seen.get(key)
         if case is None:

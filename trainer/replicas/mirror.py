@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -50,7 +52,11 @@ class Mirror:
     take turns. Any other object is shared.
     """
 
-    def __init__(self, source: nn.Module, device: torch.device, weights: TensorCopies | None) -> None:
+    def __init__(
+        self, source: nn.Module, device: torch.device, weights: TensorCopies | None, written: Collection[int] = ()
+    ) -> None:
+        """`written` has the ids of weights to copy like buffers. It may grow."""
+        self._written = written
         self._source = weakref.ref(source)
         self._weights = weights
         self._state = TensorCopies(device)
@@ -59,7 +65,7 @@ class Mirror:
 
     def refresh(self) -> bool:
         """Catches up with the original in all but the values of copied weights. Tells whether it had been edited."""
-        edited = not self._unchanged()
+        edited = len(self._written) != self._written_count or not self._unchanged()
         if edited:
             self._rebuild()
         self._copy_state()
@@ -78,6 +84,8 @@ class Mirror:
         self._state_copies: list[Tensor] = []
         self._containers: list[Any] = []
         self._counterparts: dict[int, Any] = {}
+        self._written_count = len(self._written)
+        self.shared_tables: list[Any] = []  # The attributes of the objects that are shared, and their containers.
         self.hooked = any(map(has_user_hooks, modules))
         self.parameters = [self._parameter(parameter) for parameter in parameters]
         for module in modules:
@@ -94,7 +102,10 @@ class Mirror:
         self._unchanged = Unchanged(self._containers, parameters + self.parameters + self._state_sources)
 
     def _parameter(self, parameter: nn.Parameter) -> nn.Parameter:
-        data = self._weights.of(parameter) if self._weights else parameter.data
+        if id(parameter) in self._written:
+            data = self._copy_of_state(parameter)
+        else:
+            data = self._weights.of(parameter) if self._weights else parameter.data
         own = self._counterparts[id(parameter)] = self._lasting.setdefault(parameter, nn.Parameter(data, False))
         own.data = data
         vars(own).update(vars(parameter))
@@ -110,11 +121,7 @@ class Mirror:
     def _new_copy(self, value: Any, share: bool) -> Any:
         kind = type(value)
         if isinstance(value, Tensor):
-            if value.requires_grad or value.device != self._home:
-                return value
-            self._state_sources.append(value)
-            self._state_copies.append(self._state.of(value))
-            return self._state_copies[-1]
+            return value if value.requires_grad or value.device != self._home else self._copy_of_state(value)
         if kind in (dict, OrderedDict, defaultdict, types.SimpleNamespace):
             own = copy.copy(value)
             table, own_table = (vars(value), vars(own)) if kind is types.SimpleNamespace else (value, own)
@@ -135,7 +142,15 @@ class Mirror:
             return weakref.ref(self._known(target))
         if kind is types.FunctionType and value.__closure__:
             return self._rebound(value)
+        if hasattr(value, "__dict__") and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+            parts = value, vars(value), *vars(value).values()
+            self.shared_tables += [part for part in parts if isinstance(part, (dict, list, set, deque))]
         return value
+
+    def _copy_of_state(self, tensor: Tensor) -> Tensor:
+        self._state_sources.append(tensor)
+        self._state_copies.append(self._state.of(tensor))
+        return self._state_copies[-1]
 
     def _known(self, value: Any) -> Any:
         return self._counterparts.get(id(value), value) if isinstance(value, (nn.Module, nn.Parameter)) else value

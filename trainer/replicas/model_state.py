@@ -20,6 +20,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.written: dict[int, Tensor] = {}  # By id, the weights that `forward` is known to write to.
         self._list()
 
     def update(self) -> None:

@@ -112,7 +112,7 @@ class Replicas:
         return self._new_replica(self.slots[0], None)
 
     def _new_replica(self, slot: torch.device, weights: TensorCopies | None) -> Replica:
-        return Replica(slot, self._state, Mirror(self._state.model, placement(slot), weights))
+        return Replica(slot, self._state, Mirror(self._state.model, placement(slot), weights, self._state.written))
 
     def drop_gradients(self) -> None:
         for replica in self._replicas:
