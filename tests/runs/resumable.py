@@ -27,8 +27,15 @@ class CrashAt(Listener):
 
 
 class PrintSteps(Listener):
+    """Waits for its input to close after 16 steps, so that the run cannot end before it is killed."""
+
+    def on_start(self, run):
+        self.first = run.steps
+
     def on_step(self, run):
         print(run.steps, flush=True)
+        if run.steps == self.first + 16:
+            sys.stdin.read()
 
 
 def network():

@@ -69,6 +69,12 @@ def test_resnet9_on_an_image_folder(example, tmp_path):
         assert len((tmp_path / "out" / "log.csv").read_text().splitlines()) == 1 + 1 + 6
 
 
+def test_resnet9_from_an_earlier_backbone(example, idx_files):
+    arguments = "resnet9", "--data", idx_files, "--width", 4, "--epochs", 6
+    example(*arguments, "--out", "first")
+    assert example(*arguments, "--backbone", "first/backbone.pt", "--out", "second") == [1.0]
+
+
 def test_language_model(example, tmp_path):
     words = ["end", *"abcdefghi"]
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="end"))

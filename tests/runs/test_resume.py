@@ -42,6 +42,24 @@ def test_resuming_under_replay_in_lower_precisions(tmp_path, pool, precision):
     assert_identical(train(tmp_path, config=config, epochs=3), train(config=config, epochs=3))
 
 
+def convolutional():
+    layers = nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.MaxPool2d(2)
+    return nn.Sequential(nn.Linear(4, 36), nn.Unflatten(1, (1, 6, 6)), *layers, nn.Flatten(), nn.Linear(32, 3))
+
+
+def attentive():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1, batch_first=True)
+    return nn.Sequential(nn.Linear(4, 24), nn.Unflatten(1, (3, 8)), layer, nn.Flatten(), nn.Linear(24, 3))
+
+
+@pytest.mark.parametrize("model", [convolutional, attentive])
+def test_the_eager_batches_after_a_resume_equal_replayed_ones(tmp_path, pool, monkeypatch, model):
+    monkeypatch.setattr(resumable, "network", model)
+    config = {"devices": ["cpu", "cpu"], "executor": pool, "replay": True}
+    crash(tmp_path, [9], config=config, epochs=3)
+    assert_identical(train(tmp_path, config=config, epochs=3), train(config=config, epochs=3))
+
+
 @settings(derandomize=True, deadline=None, max_examples=10)
 @given(st.integers(1, 4), st.none() | st.integers(1, 4), st.sets(st.integers(1, 8), min_size=1, max_size=3))
 def test_a_run_that_is_extended_equals_one_that_never_ended(tmp_path_factory, accumulate, every, ends):
@@ -249,14 +267,16 @@ def test_a_process_that_is_killed_again_and_again_ends_as_the_unbroken_one(tmp_p
     folder, whole, generator = tmp_path / "killed", tmp_path / "whole", random.Random(0)
     command = [sys.executable, resumable.__file__, folder]
     for moment in ("saving", "any", "terminate", "saving", "any"):
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             for _ in range(generator.randint(2, 12)):
                 step = int(process.stdout.readline())
-            while moment == "saving" and process.poll() is None and not any(folder.glob(".stage*")):
-                pass
+            for _ in range(20_000 if moment == "saving" else 0):
+                if any(folder.glob(".stage*")):  # A checkpoint's draft.
+                    break
             process.send_signal(signal.SIGTERM if moment == "terminate" else signal.SIGKILL)
+            process.stdin.close()
             assert process.wait() == (143 if moment == "terminate" else -9), step
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 
     assert_identical(torch.load(folder / "result.pt"), train_with_files(whole, pool))
     assert (folder / "log.csv").read_text() == (whole / "log.csv").read_text()
