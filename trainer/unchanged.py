@@ -27,7 +27,7 @@ class Unchanged:
     def __call__(self) -> bool:
         contents = gc.get_referents(*self._containers)
         same = len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
-        return same and self._places_now() == self._places
+        return same and (not self._tensors or self._places_now() == self._places)
 
     def _places_now(self) -> list[Any]:
         return [*map(Tensor.data_ptr, self._tensors), *map(_flags, self._tensors)]

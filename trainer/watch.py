@@ -15,7 +15,7 @@ import sysconfig
 import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from operator import is_
+from operator import call, is_
 from typing import Any
 
 import numpy as np
@@ -79,14 +79,14 @@ class Watch:
             self.blind_spot = f"{name} reaches over {MOST_VALUES:,} Python values"
         self.digest = hash(tuple(self._values))
         self._same_contents = Unchanged(self._containers, self._tensors)
-        self._found = [lookup() for lookup in self._lookups]
-        self._read = [reading() for reading in self._readings]
+        self._found = list(map(call, self._lookups))
+        self._read = list(map(call, self._readings))
 
     def unchanged(self) -> bool:
         return (
-            all(map(is_, [lookup() for lookup in self._lookups], self._found))
+            all(map(is_, map(call, self._lookups), self._found))
             and self._same_contents()
-            and [reading() for reading in self._readings] == self._read
+            and list(map(call, self._readings)) == self._read
         )
 
     def difference(self, other: "Watch") -> str | None:

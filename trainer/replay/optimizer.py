@@ -63,6 +63,7 @@ class _Group:
                     state[name] = torch.empty_like(parameter).copy_(state[name])
         self._lists: dict[str, Any] = {name: [state.get(name) for state in states] for name in self._names}
         self._ones = list(map(torch.ones_like, self._lists.get("step", ()))) if self._usable else []
+        self._weights = [parameter.detach() for parameter in parameters]
         self._strides = [parameter.stride() for parameter in parameters]
         self._unchanged = Unchanged([optimizer.state, *states], parameters)
         self._capturer = cuda.capturer_for(parameters[0].device) if parameters else None
@@ -79,13 +80,10 @@ class _Group:
         return self._usable and [None if g.is_sparse else g.stride() for g in gradients] == self._strides
 
     def step(self, settings: dict[str, Any], gradients: list[Any]) -> None:
-        if not gradients:
-            return
-        with torch.set_grad_enabled(False):
-            if self._capturer is None:
-                self._kernel(settings, gradients, float(settings["lr"]))
-            else:
-                self._step_from_graph(self._capturer, settings, gradients)
+        if self._capturer:
+            self._step_from_graph(self._capturer, settings, gradients)
+        elif gradients:
+            self._kernel(settings, gradients, float(settings["lr"]))
 
     def _step_from_graph(self, capturer: cuda.Capturer, settings: dict[str, Any], gradients: list[Tensor]) -> None:
         """A graph serves while the gradients stay in place and no setting but the learning rate changes."""
@@ -109,14 +107,14 @@ class _Group:
         if "betas" not in settings:
             momentum = {name: settings[name] for name in ("momentum", "dampening", "nesterov")}
             buffers = lists.get("momentum_buffer", [])
-            torch._fused_sgd_(self._parameters, gradients, buffers, is_first_step=False, **common, **momentum)
+            torch._fused_sgd_(self._weights, gradients, buffers, is_first_step=False, **common, **momentum)
             return
         torch._foreach_add_(lists["step"], self._ones)
         kernel: Any = torch._fused_adamw_ if settings["decoupled_weight_decay"] else torch._fused_adam_
         beta1, beta2 = map(float, settings["betas"])
-        moments = [lists.get(name, []) for name in (*_ADAM_STATE, "step")]
+        moments = lists["exp_avg"], lists["exp_avg_sq"], lists.get("max_exp_avg_sq", []), lists["step"]
         adam = {"beta1": beta1, "beta2": beta2, "eps": settings["eps"], "amsgrad": settings["amsgrad"]}
-        kernel(self._parameters, gradients, *moments, **common, **adam)
+        kernel(self._weights, gradients, *moments, **common, **adam)
 
 
 def _state_names(settings: dict[str, Any]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Proves a recording on a second batch, and plays it."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,11 +49,10 @@ class Player:
 
     def holds(self) -> bool:
         """Whether the tensors that Python read during the recording still have those values."""
-        return all(torch.equal(tensor, value) for tensor, value in self._recording.assumed)
+        return all(itertools.starmap(torch.equal, self._recording.assumed))
 
     def forward(self, batch: Any) -> tuple[Result, list[Tensor]]:
-        with self._modes():
-            outputs, saved = self._program.forward(*tensors_in(batch))
+        outputs, saved = self._call(self._program.forward, *tensors_in(batch))
         fill = iter(outputs).__next__
         if self._is_flat:
             return Result._make([fill() if part is _HOLE else part for part in self._template]), saved
@@ -62,12 +62,14 @@ class Player:
         if seed != self._seed_value:
             self._seed_value = seed
             self._seed.fill_(seed)
-        with self._modes():
-            return self._program.backward(saved, self._seed)
+        return self._call(self._program.backward, saved, self._seed)
 
-    def _modes(self) -> torch.set_grad_enabled:
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """No graph is built, but the CPU's LSTM keeps its workspace for backward only in grad mode."""
-        return torch.set_grad_enabled(self._training)
+        if torch.is_grad_enabled() == self._training:
+            return function(*arguments)
+        with torch.set_grad_enabled(self._training):
+            return function(*arguments)
 
     def _run(self, program: Program, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Gradients]:
         outputs, saved = program.forward(*map(_copy, inputs))
@@ -92,7 +94,7 @@ class Player:
         written, generators = self._recording.written, self._recording.generators
         values, states = list(map(_copy, written)), [generator.get_state() for generator in generators]
         try:
-            with undoing_draws(self._seed.device), self._modes():
+            with undoing_draws(self._seed.device), torch.set_grad_enabled(self._training):
                 yield
         finally:
             copy_into(written, values)
