@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from abreast.config.training import TrainingConfig
+from abreast.dataset.ranks import distributed_ranks
 from abreast.trainer.batches import Shard, split
 from abreast.trainer.engines.batch_run import BatchRun
 from abreast.trainer.engines.protocol import Tally
@@ -35,6 +36,11 @@ class ReplicateEngine:
     """Keeps the gradient sums in the `.grad` of the user's own parameters."""
 
     def __init__(self, state: ModelState, devices: Sequence[torch.device], config: TrainingConfig) -> None:
+        if (processes := distributed_ranks()[1]) > 1:  # Data sets would deal rows to ranks whose gradients never meet.
+            raise RuntimeError(
+                f"torch.distributed has {processes} processes, and a Trainer does not join their gradients. Start one "
+                "process, without a launcher, and give it every device."
+            )
         self.replayed = 0
         self._state, self._devices, self._config = state, devices, config
         self._replicas = Replicas(state, devices)
