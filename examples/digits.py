@@ -42,10 +42,8 @@ def main() -> None:
                 trainer.step()
                 schedule.step()
             epochs.set_postfix(loss=f"{loss:.4f}")
-        accuracy = evaluate(trainer, held_out)["accuracy"]
-
-    print(f"replayed {trainer.replayed} of {trainer.steps} batches")
-    print(f"held-out accuracy: {accuracy:.4f}")
+        print(f"replayed {trainer.replayed} of {trainer.steps} batches")
+        print(f"held-out accuracy: {evaluate(trainer, held_out)['accuracy']:.4f}")
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ class Trainer:
 
     @property
     def replayed(self) -> int:
-        """The training batches that were replayed."""
+        """The batches of `model` that were replayed, in training and validation."""
         return self._engine.replayed
 
     def step(self, *optimizers: Optimizer) -> bool:

@@ -95,7 +95,7 @@ def test_compile(devices, replay, pool, float64, caplog):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     expected = loss_fn(copy.deepcopy(trainer.model).cpu(), batches[0]).item()
     assert [validate_batch(trainer, batches[0]).loss.item() for _ in range(3)] == pytest.approx([expected] * 3)
-    assert (trainer.replayed, logged(caplog)) == (4 * replay, [])
+    assert (trainer.replayed, logged(caplog)) == ((4 + 1) * replay, [])
 
 
 @pytest.mark.timeout(600)

@@ -125,7 +125,7 @@ class ReplicateEngine:
             self._replicas.merge_statistics([shard.rows or 1 for shard in shards])
             loss.split_batches += 1
         if replays:
-            self.replayed += loss.training
+            self.replayed += 1
         elif self._replay:
             self._replay.note_eager_run()
         return result, run
