@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from abreast.trainer.generators import generator_of
+from abreast.trainer.generators import gpu_generators
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
@@ -102,7 +102,7 @@ def apply(trainer: "Trainer", state: Mapping[str, Any], extras: Mapping[str, Sta
 def generator_states(devices: Sequence[torch.device]) -> dict[str, Any]:
     return {
         "torch": torch.get_rng_state(),
-        "gpus": [generator.get_state() for generator in _gpu_generators(devices)],
+        "gpus": [generator.get_state() for generator in gpu_generators(devices)],
         "python": random.getstate(),
         "numpy": tree_map_only(np.ndarray, np.ndarray.tolist, np.random.get_state(legacy=False)),
     }
@@ -111,14 +111,10 @@ def generator_states(devices: Sequence[torch.device]) -> dict[str, Any]:
 def set_generator_states(devices: Sequence[torch.device], states: Mapping[str, Any]) -> None:
     """A GPU that the saved run did not have keeps its own generator."""
     torch.set_rng_state(states["torch"])
-    for generator, state in zip(_gpu_generators(devices), states["gpus"]):
+    for generator, state in zip(gpu_generators(devices), states["gpus"]):
         generator.set_state(state)
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
-
-
-def _gpu_generators(devices: Sequence[torch.device]) -> list[torch.Generator]:
-    return [generator_of(device) for device in dict.fromkeys(devices) if device.type == "cuda"]
 
 
 def _parameter_names(trainer: "Trainer", optimizer: Optimizer) -> list[list[str]]:

@@ -1,7 +1,7 @@
 """The random generators that replicas draw from."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -14,6 +14,11 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index]
 
 
+def gpu_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """One for each distinct GPU, in order."""
+    return [generator_of(device) for device in dict.fromkeys(devices) if device.type == "cuda"]
+
+
 def separate_seeds(generators: Sequence[torch.Generator]) -> None:
     """`torch.manual_seed` gives every GPU one seed, and so every shard the same noise. This derives one for each."""
     seed = generators[0].initial_seed()
@@ -23,11 +28,16 @@ def separate_seeds(generators: Sequence[torch.Generator]) -> None:
 
 
 @contextmanager
-def undoing_draws(device: torch.device) -> Iterator[None]:
-    """Puts back the generators that torch uses for work on `device`."""
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, generator_of(device))]
+def rewinding(generators: Iterable[torch.Generator]) -> Iterator[None]:
+    """Puts the generators back as they were."""
+    states = [(generator, generator.get_state()) for generator in generators]
     try:
         yield
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def undoing_draws(device: torch.device) -> AbstractContextManager[None]:
+    """Puts back the generators that torch uses for work on `device`."""
+    return rewinding([torch.default_generator, generator_of(device)])

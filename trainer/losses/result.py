@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast.trainer.batches import join
 from abreast.trainer.losses.cross_entropy import Labels
-from abreast.trainer.losses.weights import PendingWeight, Weight, read_weight
+from abreast.trainer.losses.weights import PendingWeight, Weight, read_weight, unread
 from abreast.trainer.nested import map_tensors
 from abreast.trainer.output import Output
 
@@ -35,8 +35,7 @@ class Result(NamedTuple):
         return Result(self.loss.detach(), weight, self.metrics, metric_weight, self.outputs, self.stated)
 
     def output(self) -> Output:
-        weight = self.weight.tensor if isinstance(self.weight, PendingWeight) else self.weight
-        return Output(self.loss, weight, self.metrics or {}, self.outputs)
+        return Output(self.loss, unread(self.weight), self.metrics or {}, self.outputs)
 
 
 def scalar_loss(returned: Any) -> Tensor:

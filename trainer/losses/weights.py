@@ -26,6 +26,11 @@ def read_weight(weight: float | Tensor) -> Weight:
     return PendingWeight(weight) if isinstance(weight, Tensor) and weight.is_cuda else _valid(weight)
 
 
+def unread(weight: Weight) -> float | Tensor:
+    """The weight as it can be had without waiting."""
+    return weight.tensor if isinstance(weight, PendingWeight) else weight
+
+
 def _valid(weight: float | Tensor) -> float:
     if not 0 <= (number := float(weight)) < math.inf:
         raise ValueError(f"The loss's weight is {number}. Make it what the mean divides by: finite, and not negative.")

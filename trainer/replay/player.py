@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abreast.trainer.batches import Shard
 from abreast.trainer.compare import distance, norm, sampled
-from abreast.trainer.generators import undoing_draws
+from abreast.trainer.generators import rewinding, undoing_draws
 from abreast.trainer.losses.result import Result
 from abreast.trainer.nested import map_tensors, tensors_in
 from abreast.trainer.passes import EagerPass
@@ -92,14 +92,12 @@ class Player:
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
         written, generators = self._recording.written, self._recording.generators
-        values, states = list(map(_copy, written)), [generator.get_state() for generator in generators]
+        values = list(map(_copy, written))
         try:
-            with undoing_draws(self._seed.device), torch.set_grad_enabled(self._training):
+            with undoing_draws(self._seed.device), rewinding(generators), torch.set_grad_enabled(self._training):
                 yield
         finally:
             copy_into(written, values)
-            for generator, state in zip(generators, states):
-                generator.set_state(state)
 
 
 class ReplayedPass:

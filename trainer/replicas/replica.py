@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from abreast.trainer.generators import generator_of, separate_seeds
+from abreast.trainer.generators import gpu_generators, separate_seeds
 from abreast.trainer.replicas.mirror import Mirror, TensorCopies
 from abreast.trainer.replicas.model_state import ModelState
 from abreast.trainer.replicas.transfer import Gradients, add_into, broadcast, sum_over_devices
@@ -81,7 +81,7 @@ class Replicas:
         self._weights = {slot: TensorCopies(placement(slot)) for slot in slots if slot != slots[0]}
         self.first = Replica(slots[0], state, None)
         self._replicas = [self.first]
-        self._gpu_generators = [generator_of(slot) for slot in dict.fromkeys(slots) if slot.type == "cuda"]
+        self._gpu_generators = gpu_generators(slots)
         self._splittable = False
         self.edits = 0
 

@@ -8,24 +8,20 @@ import torch
 from torch import Tensor
 
 from abreast.trainer.losses.result import Result
-from abreast.trainer.losses.weights import PendingWeight
+from abreast.trainer.losses.weights import unread
 
 Term = tuple[str, Any, Any]  # A name, a value and its weight. Each of the last two is a number or a 0-d tensor.
 
 
 def terms_of(result: Result) -> list[Term]:
-    terms = [("loss", result.loss, _unread(result.weight))]
+    terms = [("loss", result.loss, unread(result.weight))]
     if result.metrics:
-        weight = _unread(result.metric_weight)
+        weight = unread(result.metric_weight)
         for name, value in result.metrics.items():
             if name in ("loss", "epoch", "step"):
                 raise ValueError(f"Output has a metric named {name!r}, a key that the history uses. Rename the metric.")
             terms.append((name, value, weight))
     return terms
-
-
-def _unread(weight: Any) -> Any:
-    return weight.tensor if isinstance(weight, PendingWeight) else weight
 
 
 class Means:

@@ -10,6 +10,7 @@ import numpy as np
 
 from abreast.dataset.checks import whole_number
 from abreast.trainer.checkpoint import Stateful, apply, require_stepped, snapshot
+from abreast.trainer.generators import rewinding
 from abreast.trainer.replicas.model_state import ModelState
 from abreast.trainer.runs.epochs import end_unfinished_pass, own_generators
 from abreast.trainer.trainer import Trainer, train_batch
@@ -69,17 +70,15 @@ def _undone(trainer: Trainer, data: Iterable[Any]) -> Iterator[None]:
     end_unfinished_pass(data)
     extras = {"data": data} if isinstance(data, Stateful) else {}
     before = snapshot(trainer, extras)
-    generators = [(generator, generator.get_state()) for generator in own_generators(data)]
     buffers = ModelState(trainer.model)  # Those outside the `state_dict` too.
     buffers.save_buffers()
     try:
-        yield
+        with rewinding(own_generators(data)):
+            yield
     finally:
         trainer.zero_grad()
         buffers.restore_buffers()
         apply(trainer, before, extras)
-        for generator, state in generators:
-            generator.set_state(state)
 
 
 def _endless(trainer: Trainer, data: Iterable[Any]) -> Generator[Any, None, None]:
